@@ -1,0 +1,145 @@
+"""Arrays in their narrow form, and the way back to their final one. Narrowing is never lossy."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+_CHECK_BYTES = 1 << 20  # Work on this much at a time, so that several passes stay in the CPU's cache.
+
+
+class Coding(NamedTuple):
+    """How stored values become final ones.
+
+    `dtype` is the final dtype's name, and `codec` one of:
+
+    - "plain": a cast.
+    - "bytes": byte / 2048 + 0.5.
+    - "bits": each row of `shape` holds 0 and 1, eight to a byte.
+    - "mask": each row holds 0 and one other value, whose bytes follow the row's bits.
+    """
+
+    dtype: str
+    codec: str = "plain"
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Column:
+    """One key of many batches: rows `[N, ...]`, or flat values with the shape of each batch."""
+
+    values: np.ndarray
+    coding: Coding
+    shapes: list[tuple[int, ...]] | None = None
+
+    @classmethod
+    def of(cls, values: np.ndarray, dtype: str | None = None) -> Column:
+        return cls(values, Coding(dtype or values.dtype.name))
+
+    @classmethod
+    def flat(cls, values: np.ndarray, shapes: list[tuple[int, ...]], dtype: str | None = None) -> Column:
+        return cls(values.reshape(-1), Coding(dtype or values.dtype.name), shapes)
+
+    @property
+    def wide_bytes(self) -> int:
+        row = math.prod(self.coding.shape or self.values.shape[1:])
+        return len(self.values) * row * carrier(self.coding.dtype).itemsize
+
+    def wide(self) -> np.ndarray:
+        return widen(self.values, self.coding)
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Samples of different lengths, end to end: `values` `[sum(lengths), ...]`."""
+
+    values: np.ndarray
+    lengths: np.ndarray
+
+
+def bounds(counts: np.ndarray | list[int]) -> np.ndarray:
+    """Where each of `counts` starts when they lie end to end, and the total: `[N + 1]` int64."""
+    out = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=out[1:])
+    return out
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The concatenation of `arange(start, start + count)` over all pairs."""
+    edges = bounds(counts)
+    return np.repeat(starts - edges[:-1], counts) + np.arange(edges[-1])
+
+
+def groups(keys: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Each distinct value of non-negative `keys`, with the places that hold it."""
+    if not len(keys):
+        return []
+    # NumPy sorts 16-bit keys by radix, several times faster.
+    order = np.argsort(keys.astype(np.uint16) if keys.max() < 1 << 16 else keys, kind="stable")
+    cuts = np.flatnonzero(np.diff(keys[order])) + 1
+    return [(int(keys[places[0]]), places) for places in np.split(order, cuts)]
+
+
+def carrier(dtype: str) -> np.dtype:
+    """The NumPy dtype that holds `dtype`. NumPy has no bfloat16, so its bit patterns travel as int16."""
+    return np.dtype("int16" if dtype == "bfloat16" else dtype)
+
+
+def computable(values: np.ndarray, dtype: str) -> np.ndarray:
+    """Final values as NumPy can compute with them: bfloat16 becomes float32, exactly."""
+    return (values.astype(np.int32) << 16).view(np.float32) if dtype == "bfloat16" else values
+
+
+def _one(dtype: str) -> np.ndarray:
+    return np.array(0x3F80 if dtype == "bfloat16" else 1, carrier(dtype))
+
+
+def narrow(values: np.ndarray, dtype: str | None = None) -> Column:
+    """Rows `[N, ...]` as bits if each holds zero and at most one other value, else as they are."""
+    dtype = dtype or values.dtype.name
+    width = math.prod(values.shape[1:])
+    if width < 32 or values.itemsize > 8 or not len(values):
+        return Column.of(values, dtype)
+    # Comparing bit patterns keeps -0.0 and NaN exact.
+    unsigned = np.dtype(f"u{values.itemsize}")
+    bits = np.empty((len(values), (width + 7) // 8), np.uint8)
+    marks = np.empty((len(values), 1), unsigned)
+    step = max(1, _CHECK_BYTES // (width * values.itemsize))
+    for at in range(0, len(values), step):
+        rows = np.ascontiguousarray(values[at : at + step]).reshape(-1, width).view(unsigned)
+        mark = marks[at : at + step] = rows.max(axis=1, keepdims=True)
+        marked = rows == np.maximum(mark, 1)
+        if np.count_nonzero(marked) != np.count_nonzero(rows != 0):
+            return Column.of(values, dtype)
+        bits[at : at + step] = np.packbits(marked, axis=1)
+    if ((marks == 0) | (marks == _one(dtype).view(unsigned))).all():
+        return Column(bits, Coding(dtype, "bits", values.shape[1:]))
+    return Column(np.hstack([bits, marks.view(np.uint8)]), Coding(dtype, "mask", values.shape[1:]))
+
+
+@functools.cache
+def _bit_table(dtype: str) -> np.ndarray:
+    return np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(carrier(dtype)) * _one(dtype)
+
+
+def widen(values: np.ndarray, coding: Coding) -> np.ndarray:
+    """A new, writable array of final values."""
+    dtype = carrier(coding.dtype)
+    if coding.codec == "plain":
+        return values.astype(dtype, order="C")
+    if coding.codec == "bytes":
+        out = values.astype(dtype)
+        out *= 1 / 2048
+        out += 0.5
+        return out
+    width = math.prod(coding.shape)
+    if coding.codec == "bits":
+        out = _bit_table(coding.dtype).take(values, axis=0, mode="wrap").reshape(len(values), -1)[:, :width]
+    else:
+        marks = values[:, -dtype.itemsize :].copy().view(f"u{dtype.itemsize}")
+        out = (np.unpackbits(values, axis=1, count=width) * marks).view(dtype)
+    return np.ascontiguousarray(out).reshape(len(values), *coding.shape)

@@ -1,0 +1,187 @@
+"""From a user's files, folders, globs and URIs to one ordered list of files."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+import posixpath
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.files.location import Location, Stat, resolve
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+# A folder with one of these in it is ours, and no part of the data around it.
+STORE_MARK = "raydata-store.txt"
+CACHE_MARK = "raydata-cache.txt"
+BROKEN_LINK = Stat(-1, 0)
+
+
+class File(NamedTuple):
+    """One input, as it was when listed. `name` is its path relative to the listing's base."""
+
+    location: Location
+    name: str
+    size: int
+    mtime: int
+
+    @property
+    def suffix(self) -> str:
+        return posixpath.splitext(self.name)[1].lower()
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Files below `base`, the deepest folder that holds all the given paths."""
+
+    base: Location
+    names: list[str]
+    stats: list[Stat]
+
+    def file(self, number: int) -> File:
+        return File(self.base / self.names[number], self.names[number], *self.stats[number])
+
+
+def composed(name: str) -> str:
+    """`name` with composed accents, since macOS and Linux store the same name differently."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _natural(name: str) -> tuple[list[Any], str]:
+    parts = re.split(r"([0-9]+)", composed(name))
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)], name
+
+
+def resolve_all(paths: Paths, filesystem: Any) -> list[Location]:
+    given = [paths] if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) else paths
+    roots = [resolve(path, filesystem) for path in given]
+    if not roots:
+        raise LoaderError("The list of paths is empty. Pass a file, a folder, a glob or a URI.")
+    for root in roots:
+        if (root.scheme, root.endpoint) != (roots[0].scheme, roots[0].endpoint):
+            raise LoaderError(f"{roots[0]} and {root} are on different file systems. Copy them to one.")
+    return roots
+
+
+def list_files(
+    roots: Sequence[Location],
+    extensions: Sequence[str] | None,
+    natural: bool = False,
+    exclude: Collection[str] = (),
+) -> Listing:
+    """The files of `roots`, each once, in sorted or natural order.
+
+    Folders give their visible files with one of `extensions`, in any case, or all of them for None.
+    A file named outright, or by a glob that ends in an extension, is taken whatever its extension.
+    """
+    endings = None if extensions is None else tuple(ending.lower() for ending in extensions)
+    found: dict[str, tuple[str, Stat]] = {}
+    folders = set()
+    for root in roots:
+        folder, files = _expand(root, endings)
+        folders.add(folder.path)
+        for path, real, stat in files:
+            # Of several names for one file, its own wins, and then the first in order.
+            if real not in found or (path != real, path) < (found[real][0] != real, found[real][0]):
+                found[real] = (path, stat)
+    base = roots[0].with_path(posixpath.commonpath(list(folders)))
+    skip = len(posixpath.join(base.path, ""))
+    stats = {path[skip:]: stat for path, stat in found.values() if path not in exclude}
+    names = sorted(stats, key=_natural) if natural else sorted(sorted(stats), key=composed)
+    return Listing(base, names, [stats[name] for name in names])
+
+
+def _expand(root: Location, endings: tuple[str, ...] | None) -> tuple[Location, list[tuple[str, str, Stat]]]:
+    """The folder that `root` counts from, and its files as (path, real path, stat)."""
+    folder, pattern = root, list[str]()
+    if not root.is_folder():
+        if stat := root.stat():
+            return root.parent, [(root.path, root.path if root.remote else os.path.realpath(root.path), stat)]
+        while re.search(r"[*?\[]", folder.path) and not folder.is_folder():
+            folder, pattern = folder.parent, [folder.name, *pattern]
+        if not pattern or not folder.is_folder():
+            raise LoaderError(f"{root}: there is no such file or folder. Check the path.")
+        if re.search(r"\.\w+$", pattern[-1]):
+            endings = None
+    depth = len(pattern) if pattern and "**" not in pattern else None
+    files = list(_walk_remote(folder) if folder.remote else _walk_local(folder, pattern[: depth or 0]))
+    if pattern:
+        skip = len(posixpath.join(folder.path, ""))
+        files = [file for file in files if _matches(file[0][skip:].split("/"), pattern)]
+    wanted = files if endings is None else [file for file in files if file[0].lower().endswith(endings)]
+    if not files:
+        raise LoaderError(f"{root}: {'nothing matches' if pattern else 'the folder has no files'}. Check the path.")
+    if not wanted:
+        seen = Counter(posixpath.splitext(file[0])[1] or "no extension" for file in files)
+        raise LoaderError(
+            f"{root}: no file ends in {some(endings or (), 20)}. It has "
+            f"{some([f'{count} {ending}' for ending, count in seen.most_common()])}. Check the path, or name "
+            "the files with a glob such as folder/**/*.ext."
+        )
+    return folder, wanted
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """Whether the glob matches the path, or a folder that holds it."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return any(_matches(parts[skip:], pattern[1:]) for skip in range(len(parts)))
+    return fnmatch.fnmatchcase(composed(parts[0]), composed(pattern[0])) and _matches(parts[1:], pattern[1:])
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name == "__MACOSX"
+
+
+def _walk_remote(folder: Location) -> Iterator[tuple[str, str, Stat]]:
+    files = folder.files()
+    ours = tuple(name[: name.rfind("/") + 1] for name in files if name.endswith((STORE_MARK, CACHE_MARK)))
+    for name, stat in files.items():
+        if not name.startswith(ours) and not any(map(_hidden, name.split("/"))):
+            path = posixpath.join(folder.path, name)
+            yield path, path, stat
+
+
+def _walk_local(top: Location, pattern: list[str]) -> Iterator[tuple[str, str, Stat]]:
+    """Real folders come before links to folders, and each is entered once, which ends loops."""
+    plain, linked = [(top.path, 0)], list[tuple[str, int]]()
+    entered = set()
+    home = os.path.realpath(top.path)
+    while plain or linked:
+        folder, depth = plain.pop() if plain else linked.pop(linked.index(min(linked)))
+        real = os.path.realpath(folder)
+        # A link up to a folder that holds the data would bring in all of its neighbours.
+        if real in entered or (depth and home.startswith(posixpath.join(real, ""))):
+            continue
+        entered.add(real)
+        entries = _entries(top.with_path(folder))
+        if any(entry.name in (STORE_MARK, CACHE_MARK) for entry in entries):
+            continue
+        for entry in entries:
+            if _hidden(entry.name) or not _matches([entry.name], pattern[depth : depth + 1]):
+                continue
+            stat = BROKEN_LINK
+            with contextlib.suppress(OSError):
+                if entry.is_dir():
+                    (linked if entry.is_symlink() else plain).append((entry.path, depth + 1))
+                    continue
+                found = entry.stat()
+                if not entry.is_file():
+                    continue
+                stat = Stat(found.st_size, found.st_mtime_ns)
+            if entry.is_symlink():
+                yield entry.path, os.path.realpath(entry.path), stat
+            else:
+                yield entry.path, entry.path if real == folder else f"{real}/{entry.name}", stat
+
+
+def _entries(folder: Location) -> list[os.DirEntry[str]]:
+    return folder.retry("read", lambda: list(os.scandir(folder.path)))

@@ -1,0 +1,306 @@
+"""The rows of a text file or table, whatever its format."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import itertools
+import json
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from raydata_loaders.errors import BadData, some
+from raydata_loaders.files.json_stream import check_depth, json_values
+from raydata_loaders.files.listing import File, composed
+from raydata_loaders.files.parsing import open_binary, parsing
+from raydata_loaders.files.text import Text
+from raydata_loaders.options import Limits
+
+TEXT_FORMATS = (".txt", ".tsv", ".csv", ".jsonl", ".ndjson", ".json")
+EXTENSIONS = (*TEXT_FORMATS, *(f"{ending}.gz" for ending in TEXT_FORMATS), ".parquet")
+BY_LINE = (".txt", ".tsv", ".jsonl", ".ndjson")
+
+_HEAD_LINES = 30  # A header is looked for this far down.
+_DELIMITERS = ",;\t|"
+
+# A row's number, and its values or what is wrong with it.
+Row = tuple[int, "Sequence[Any] | BadData"]
+
+
+class _NoColumn(BadData):
+    pass
+
+
+def format_of(name: str) -> str:
+    ending = posixpath.splitext(name.lower().removesuffix(".gz"))[1]
+    return ending if ending in (*TEXT_FORMATS, ".parquet", ".arrow") else ".txt"
+
+
+def counted_in(name: str) -> str:
+    """What a row's number counts in this file."""
+    return "record" if format_of(name) in (".json", ".parquet", ".arrow") else "line"
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_]+", " ", composed(name)).strip().casefold()
+
+
+def find_columns(wanted: Sequence[str], header: Sequence[str]) -> list[int]:
+    """Where each wanted column is. Failing an exact match, case, spacing and accents' form are ignored."""
+    places = []
+    for name in wanted:
+        matches = [at for at, cell in enumerate(header) if cell == name]
+        matches = matches or [at for at, cell in enumerate(header) if _plain(cell) == _plain(name)]
+        if len(matches) > 1:
+            raise BadData(f"{len(matches)} columns are called {name!r}", "Rename all but one")
+        if not matches:
+            raise _NoColumn(
+                f"there is no column {name!r}, only {some([repr(cell[:40]) for cell in header], 30)}",
+                "Name the columns with text= and columns=, and give names= if the file has no header",
+            )
+        places.append(matches[0])
+    return places
+
+
+@contextlib.contextmanager
+def _long_fields(limit: int) -> Iterator[None]:
+    before = csv.field_size_limit(limit)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _blank(cells: Sequence[str]) -> bool:
+    return not "".join(cells).strip()
+
+
+class Records:
+    """The `wanted` columns of the rows that begin in a range of a file's bytes.
+
+    Rows are numbered from 1 within the range, and after iterating `count` is how many numbers it spans.
+    """
+
+    def __init__(
+        self,
+        file: File,
+        wanted: Sequence[str],
+        names: Sequence[str] | None,
+        encoding: str | None,
+        limits: Limits,
+    ) -> None:
+        self._file, self._wanted, self._names, self._encoding, self._limits = (
+            file,
+            wanted,
+            names,
+            encoding,
+            limits,
+        )
+        self._format = format_of(file.name)
+        self.count = 0
+
+    def rows(self, start: int, stop: int) -> Iterator[Row]:
+        if self._format in (".parquet", ".arrow"):
+            return self._arrow(start, stop)
+        text = Text(self._file, self._encoding, self._limits)
+        if self._format == ".json":
+            self._check_keys(values for _, values in self._json(text))
+            return self._json(text)
+        lines = self._numbered(text.lines(start, stop))
+        if self._format in (".jsonl", ".ndjson"):
+            self._check_keys(self._json_line(line) for line in text.lines() if line.strip())
+            return ((number, self._json_line(line)) for number, line in lines if line.strip())
+        # Spreadsheets save tab-separated tables as .txt too.
+        if self._format == ".txt" and len(self._names or self._wanted) == len(self._wanted) == 1:
+            return ((number, (line,)) for number, line in lines if line.strip())
+        return self._delimited(text, lines, start)
+
+    @staticmethod
+    def _check_keys(rows: Iterator[Sequence[Any] | BadData]) -> None:
+        """If the first records all lack a column, that is one fault of the file and not one of each row."""
+        head = list(itertools.islice(rows, _HEAD_LINES))
+        if head and isinstance(head[0], _NoColumn) and all(isinstance(row, _NoColumn) for row in head):
+            raise head[0]
+
+    def _numbered(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        for self.count, item in enumerate(items, 1):
+            yield self.count, item
+
+    def _split(self, lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
+        if self._format != ".csv":
+            yield from ((number, line.split(delimiter)) for number, line in lines)
+            return
+        reader = csv.reader((line + "\n" for _, line in lines), delimiter=delimiter, strict=True)
+        while True:
+            number = reader.line_num + 1
+            try:
+                yield number, next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                problem = f"the quoting is broken ({error})"
+                fix = 'Double each quotation mark inside a quoted field, or raise limits={"line_length": ...}'
+                # Once a stray quotation mark has swallowed lines, nothing says which were rows.
+                if reader.line_num > number:
+                    raise BadData(f"from line {number:,} on, {problem}", fix) from None
+                yield number, BadData(problem, fix)
+
+    def _layout(self, text: Text) -> tuple[str, int, list[str]]:
+        """The delimiter, the line of the header or 0, and the columns' names."""
+        filled = (pair for pair in enumerate(text.lines(), 1) if pair[1].strip(_DELIMITERS + " "))
+        head = list(itertools.islice(filled, _HEAD_LINES))
+        if not head:
+            return ",", 0, list(self._wanted)
+        options: list[tuple[tuple[int, ...], str, int, list[str]]] = []
+        complaints = []
+        for delimiter in _DELIMITERS if self._format == ".csv" else "\t":
+            quoting: Any = csv.QUOTE_MINIMAL if self._format == ".csv" else csv.QUOTE_NONE
+            rows = [next(csv.reader([line], delimiter=delimiter, quoting=quoting)) for _, line in head]
+            widths = [len(row) for row in rows]
+            if self._names:
+                named = [_plain(cell) for cell in rows[0]] == [_plain(name) for name in self._names]
+                fit = widths.count(len(self._names))
+                options.append(((fit, 0, 0), delimiter, head[0][0] if named else 0, list(self._names)))
+                continue
+            for at, row in enumerate(rows):
+                try:
+                    find_columns(self._wanted, row)
+                except BadData as bad:
+                    complaints.append(((min(len(row), 2), widths.count(len(row)), sum(map(bool, row)), -at), bad))
+                    continue
+                # A title may equal a column's name. The header is then the wider row that those below fit.
+                fit = widths[at + 1 :].count(len(row)) * 2 >= len(rows) - at - 1
+                rank = (int(fit), sum(map(bool, row)) > 1, -at)
+                options.append((rank, delimiter, head[at][0], row))
+        if not options:
+            raise max(complaints, key=lambda complaint: complaint[0])[1]
+        return max(options, key=lambda option: option[0])[1:]
+
+    def _delimited(self, text: Text, lines: Iterable[tuple[int, str]], start: int) -> Iterator[Row]:
+        with _long_fields(self._limits.line_length):
+            delimiter, header_line, header = self._layout(text)
+            places = find_columns(self._wanted, header)
+            width = len(header)
+            needed = max(at for at, name in enumerate(header) if name.strip()) + 1
+            above = header_line - text.lines_before(start, header_line)
+            if above:
+                # Blanked, not dropped, so that the lines below keep their numbers.
+                lines = ((number, line if number > above else "") for number, line in lines)
+            for number, cells in self._split(lines, delimiter):
+                if isinstance(cells, BadData):
+                    yield number, cells
+                elif _blank(cells):
+                    continue
+                elif len(cells) == width or (len(cells) >= needed and _blank(cells[needed:])):
+                    yield number, [cells[at] for at in places]
+                else:
+                    yield number, BadData(f"it has {len(cells)} fields, not {needed}", "Mend the line")
+
+    def _pick(self, record: Any) -> Sequence[Any] | BadData:
+        if isinstance(record, dict):
+            try:
+                return [record[name] for name in self._wanted]
+            except KeyError:
+                values = list(record.values())
+                try:
+                    return [values[at] for at in find_columns(self._wanted, list(record))]
+                except BadData as bad:
+                    return bad
+        if isinstance(record, list) and self._names and len(record) == len(self._names):
+            return [record[at] for at in find_columns(self._wanted, self._names)]
+        if isinstance(record, str | list) and len(self._wanted) == 1:
+            return [record]
+        return BadData("it is not a JSON object", "Mend the record")
+
+    def _json_line(self, line: str) -> Sequence[Any] | BadData:
+        try:
+            check_depth(line, self._limits)
+            return self._pick(json.loads(line))
+        except BadData as bad:
+            return bad
+        except (ValueError, RecursionError) as error:
+            return BadData(f"it is not valid JSON ({getattr(error, 'msg', error)})", "Mend the line")
+
+    def _json(self, text: Text) -> Iterator[Row]:
+        for number, record in self._numbered(self._unwrap(json_values(text, self._limits))):
+            yield number, self._pick(record)
+
+    def _unwrap(self, values: Iterator[tuple[bool, Any]]) -> Iterator[Any]:
+        """The records of a file that may be one object of columns, or one object around a list of records."""
+        head = list(itertools.islice(values, 2))
+        if len(head) == 1 and not head[0][0] and isinstance(whole := head[0][1], dict):
+            lists = [value for value in whole.values() if isinstance(value, list)]
+            picked = self._pick(whole)
+            if isinstance(picked, BadData):
+                if len(lists) == 1 and all(isinstance(record, dict) for record in lists[0]):
+                    return iter(lists[0])
+            elif all(isinstance(column, list | dict) for column in picked):
+                return _transpose(self._wanted, picked)
+        return (value for _, value in itertools.chain(head, values))
+
+    def _arrow(self, start: int, stop: int) -> Iterator[Row]:
+        with open_binary(self._file) as stream, parsing("a Parquet file"):
+            yield from self._numbered(self._arrow_values(stream, start, stop))
+
+    def _arrow_values(self, stream: Any, start: int, stop: int) -> Iterator[Sequence[Any]]:
+        if self._format == ".arrow":
+            reader = pa.ipc.open_file(stream)
+            names = [reader.schema.names[at] for at in find_columns(self._wanted, reader.schema.names)]
+            batches: Any = (reader.get_batch(at) for at in range(reader.num_record_batches))
+        else:
+            import pyarrow.parquet as pq
+
+            table = pq.ParquetFile(stream, page_checksum_verification=True)
+            header = table.schema_arrow.names
+            names = [header[at] for at in find_columns(self._wanted, header)]
+            count, size = table.num_row_groups, self._file.size
+            unpacked = sum(table.metadata.row_group(at).total_byte_size for at in range(count))
+            self._limits.check("decompressed_bytes", unpacked, "its decompressed size")
+            mine = [at for at in range(count) if start <= at * size // count < stop]
+            batches = table.iter_batches(8192, mine, names, use_threads=False) if mine else iter(())
+        for batch in batches:
+            yield from zip(*(batch.column(name).to_pylist() for name in names), strict=True)
+
+
+def _transpose(names: Sequence[str], columns: Sequence[Any]) -> Iterator[Mapping[str, Any]]:
+    keys = [list(column) if isinstance(column, dict) else range(len(column)) for column in columns]
+    if any(other != keys[0] for other in keys):
+        raise BadData("its columns differ in length")
+    return ({name: column[key] for name, column in zip(names, columns, strict=True)} for key in keys[0])
+
+
+def peek(file: File, encoding: str | None, limits: Limits) -> tuple[list[str], list[list[Any]]]:
+    """A table's likely header and its first rows, for guessing. Plain text has neither."""
+    ending = format_of(file.name)
+    if ending == ".txt":
+        return [], []
+    with parsing("a table"), _long_fields(limits.line_length):
+        if ending in (".csv", ".tsv"):
+            lines = list(itertools.islice(filter(str.strip, Text(file, encoding, limits).lines()), _HEAD_LINES))
+            if ending == ".tsv":
+                tables = [[line.split("\t") for line in lines]]
+            else:
+                tables = [list(csv.reader(lines, delimiter=delimiter)) for delimiter in _DELIMITERS]
+            # The right delimiter gives many rows of one width, and a title has fewer cells.
+            shapes = [Counter(len(row) for row in rows if len(row) > 1).most_common(1) or [(1, 0)] for rows in tables]
+            best = max(range(len(tables)), key=lambda at: shapes[at][0][1])
+            rows = [row for row in tables[best] if len(row) == shapes[best][0][0] and not _blank(row)]
+            rows = list(itertools.dropwhile(lambda row: sum(map(bool, row)) < min(2, len(row)), rows))
+            return (rows[0], rows[1:]) if rows else ([], [])
+        if ending == ".parquet":
+            import pyarrow.parquet as pq
+
+            with open_binary(file) as stream:
+                head = next(pq.ParquetFile(stream).iter_batches(_HEAD_LINES)).to_pylist()
+        else:
+            head = [
+                value for _, value in itertools.islice(json_values(Text(file, encoding, limits), limits), _HEAD_LINES)
+            ]
+    head = [record for record in head if isinstance(record, dict)]
+    header = list(head[0]) if head else []
+    return header, [[record.get(name) for name in header] for record in head]

@@ -1,0 +1,122 @@
+"""The index: how many samples there are, where each lies and how long it is."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydata_loaders.columns import Coding, bounds
+from raydata_loaders.errors import Skipped
+
+
+def digest(value: Any) -> str:
+    """A short hash of a JSON-able value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+class FileRef(NamedTuple):
+    """A file as it was when indexed, named relative to the cache folder or else to the data's base."""
+
+    name: str
+    size: int
+    mtime: int
+    cached: bool
+
+
+class Span(NamedTuple):
+    """An array that lies in a file, in C order."""
+
+    file: FileRef
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, value: Sequence[Any]) -> Span:
+        return cls(FileRef(*value[0]), value[1], value[2], tuple(value[3]))
+
+
+class Stored(NamedTuple):
+    """One key of a part. With `offsets` `[rows + 1]`, its samples differ in length."""
+
+    values: Span
+    coding: Coding
+    offsets: Span | None = None
+
+
+class Part(NamedTuple):
+    """A run of consecutive stored samples."""
+
+    rows: int
+    columns: dict[str, Stored]
+
+    @classmethod
+    def parse(cls, value: Sequence[Any]) -> Part:
+        columns = {
+            name: Stored(Span.parse(span), Coding(dtype, codec, tuple(shape)), offsets and Span.parse(offsets))
+            for name, (span, (dtype, codec, shape), offsets) in value[1].items()
+        }
+        return cls(value[0], columns)
+
+
+def text_column(name: str, values: Sequence[str]) -> dict[str, np.ndarray]:
+    """Strings as two arrays, which `Index.text` reads one string at a time."""
+    encoded = [value.encode("utf-8", "surrogateescape") for value in values]
+    return {name: np.frombuffer(b"".join(encoded), np.uint8), f"{name}/ends": bounds(list(map(len, encoded)))}
+
+
+class Index:
+    """Memory-mapped columns over files, parts and samples. Opening it reads none of them.
+
+    By file: `names`, `sizes`, `mtimes`, and `starts`, the id of its first sample. By part: `parts` and
+    `part_starts`. By stored sample: the light columns `sample/...`, such as lengths and labels.
+    """
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.arrays = arrays
+        self.starts = arrays["starts"]
+        self.num_files = len(self.starts) - 1
+        self.num_samples = int(self.starts[-1])
+        self._parts: dict[int, Part] = {}
+
+    def text(self, column: str, number: int) -> str:
+        start, stop = self.arrays[f"{column}/ends"][number : number + 2]
+        return self.arrays[column][start:stop].tobytes().decode("utf-8", "surrogateescape")
+
+    def name(self, number: int) -> str:
+        return self.text("names", number)
+
+    def names(self) -> list[str]:
+        return [self.name(number) for number in range(self.num_files)]
+
+    def file(self, number: int) -> FileRef:
+        return FileRef(self.name(number), int(self.arrays["sizes"][number]), int(self.arrays["mtimes"][number]), False)
+
+    def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The file of each sample, and the sample's row in it."""
+        files = np.searchsorted(self.starts, ids, side="right") - 1
+        return files, ids - self.starts[files]
+
+    def part(self, number: int) -> Part:
+        if number not in self._parts:
+            self._parts[number] = Part.parse(json.loads(self.text("parts", number)))
+        return self._parts[number]
+
+    @functools.cached_property
+    def about(self) -> dict[str, Any]:
+        """`recipe`, the scan's `options`, the `data` digest, `counts` of oddities and the source's `meta`."""
+        return json.loads(self.text("notes", 0))
+
+    @functools.cached_property
+    def skipped(self) -> list[Skipped]:
+        return [Skipped(*item) for item in json.loads(self.text("notes", 1))]
+
+    @functools.cached_property
+    def tables(self) -> dict[str, Any]:
+        """Large values that reading does not need, such as a vocabulary."""
+        return json.loads(self.text("notes", 2))
