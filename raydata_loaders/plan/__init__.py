@@ -1,0 +1,1 @@
+"""Which samples form which batch, and who takes it: NumPy arithmetic with no I/O and no Ray."""

@@ -1,0 +1,74 @@
+"""The plan: which samples form batch k of an epoch. It does not depend on the world size."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from raydata_loaders.columns import bounds, groups, ranges
+from raydata_loaders.plan.shuffle import permute, permute_runs
+from raydata_loaders.transforms.draws import key
+
+
+class Plan:
+    """Batches over buckets that lie end to end. An unbucketed plan is one bucket.
+
+    Bucket b has `sizes[b]` samples, `rows[b]` to a batch. Runs of `sync` batches share a bucket.
+    """
+
+    def __init__(
+        self,
+        sizes: np.ndarray,
+        rows: np.ndarray,
+        *,
+        seed: int,
+        shuffle: bool,
+        run: int = 1,
+        drop_last: bool = False,
+        sync: int = 1,
+    ) -> None:
+        self.sizes, self.rows = sizes, rows
+        self._seed, self._shuffle, self._run, self._sync = seed, shuffle, run, sync
+        self._starts = bounds(sizes)
+        self._batches = sizes // rows if drop_last else -(-sizes // rows)
+        self._run_starts = bounds(self._batches // sync)
+        self.num_samples = int(self._starts[-1])
+        self.num_batches = int(self._batches.sum())
+        self.in_short_batches = int((sizes % rows).sum())
+
+    def _slots(self, epoch: int, ks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The bucket of each batch, and its number among that bucket's batches.
+
+        A uniform order of all batches draws each bucket in proportion to what it has left.
+        """
+        if len(self.sizes) == 1:
+            return np.zeros_like(ks), ks
+        bucket, number = np.empty_like(ks), np.empty_like(ks)
+        runs = int(self._run_starts[-1])
+        whole = ks < runs * self._sync
+        run, within = np.divmod(ks[whole], self._sync)
+        if self._shuffle:
+            run = permute(run, runs, key(self._seed, epoch, "batches"))
+        bucket[whole] = np.searchsorted(self._run_starts, run, side="right") - 1
+        number[whole] = (run - self._run_starts[bucket[whole]]) * self._sync + within
+        if not whole.all():
+            turns = np.arange(len(self.sizes))
+            if self._shuffle:
+                turns = permute(turns, len(turns), key(self._seed, epoch, "leftovers"))
+            ends = bounds(self._batches[turns] % self._sync)
+            left = ks[~whole] - runs * self._sync
+            turn = np.searchsorted(ends, left, side="right") - 1
+            bucket[~whole] = turns[turn]
+            number[~whole] = self._batches[turns[turn]] - (ends[turn + 1] - left)
+        return bucket, number
+
+    def batches(self, epoch: int, ks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The samples of batches `ks` end to end, as places in the buckets, and the size of each batch."""
+        bucket, number = self._slots(epoch, ks)
+        first = number * self.rows[bucket]
+        sizes = np.minimum(self.rows[bucket], self.sizes[bucket] - first)
+        places = ranges(first, sizes)
+        owner = np.repeat(bucket, sizes)
+        if self._shuffle:
+            for b, at in groups(owner) if len(self.sizes) > 1 else [(0, slice(None))]:
+                places[at] = permute_runs(places[at], int(self.sizes[b]), self._run, key(self._seed, epoch, "rows", b))
+        return places + self._starts[owner], sizes

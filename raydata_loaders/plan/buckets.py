@@ -1,0 +1,74 @@
+"""Dividing samples into buckets of similar length."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from raydata_loaders.columns import bounds
+
+_SHORTEST_SHARE = 0.95
+
+
+class Buckets(NamedTuple):
+    """Bucket b has `sizes[b]` samples, `rows[b]` to a batch. A batch never mixes buckets.
+
+    `order` lists the samples bucket by bucket. None means that they are in that order already.
+    """
+
+    order: np.ndarray | None
+    sizes: np.ndarray
+    rows: np.ndarray
+
+
+def by_structure(lengths: Sequence[np.ndarray], structure: Sequence[int | Sequence[int]], rows: int) -> Buckets:
+    """For each key's `lengths` in turn, sort each bucket and divide it.
+
+    An int k cuts chunks of ceil(n / k) samples. A list gives inclusive upper bounds, and an overflow bucket.
+    """
+    buckets = [np.arange(len(lengths[0]))]
+    for length, rule in zip(lengths, structure, strict=True):
+        divided = []
+        for bucket in buckets:
+            bucket = bucket[np.argsort(length[bucket], kind="stable")]
+            if isinstance(rule, int):
+                chunk = -(-len(bucket) // rule)
+                cuts = np.arange(chunk, len(bucket), chunk)
+            else:
+                cuts = np.searchsorted(length[bucket], rule, side="right")
+            divided += [piece for piece in np.split(bucket, cuts) if len(piece)]
+        buckets = divided
+    sizes = np.array([len(bucket) for bucket in buckets])
+    return Buckets(np.concatenate(buckets), sizes, np.full(len(sizes), rows))
+
+
+def by_budget(lengths: np.ndarray, budget: int) -> Buckets:
+    """Buckets whose rows times longest length is at most `budget`, which no length may exceed.
+
+    From the longest sample down, a bucket takes those within 5% of its longest, and then enough more to
+    fill its last batch. So padding stays low, and only the shortest bucket has a short batch.
+    """
+    order = np.argsort(lengths, kind="stable")
+    ordered = lengths[order]
+    sizes, rows = [], []
+    end = len(order)
+    while end:
+        longest = int(ordered[end - 1])
+        rows.append(budget // max(longest, 1))
+        alike = end - int(np.searchsorted(ordered, ordered.dtype.type(np.ceil(longest * _SHORTEST_SHARE))))
+        sizes.append(min(end, -(-alike // rows[-1]) * rows[-1]))
+        end -= sizes[-1]
+    return Buckets(order, np.array(sizes[::-1]), np.array(rows[::-1]))
+
+
+def by_range(starts: np.ndarray, ids: np.ndarray | None, rows: int | None) -> Buckets:
+    """A bucket for each range of ids between `starts`. With no `rows`, a bucket is one batch."""
+    sizes = np.diff(starts if ids is None else np.searchsorted(ids, starts))
+    sizes = sizes[sizes > 0]
+    return Buckets(None, sizes, sizes if rows is None else np.full(len(sizes), rows))
+
+
+def sort_each(members: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.sort(bucket) for bucket in np.split(members, bounds(sizes)[1:-1])])

@@ -1,0 +1,57 @@
+"""Permutations that are computed by position, and so take no memory.
+
+Stored loader states and pre-shuffled stores depend on these exact values.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from raydata_loaders.transforms.draws import hashes
+
+_SMALL = 4096  # A Feistel network mixes a tiny domain poorly, and sorting one costs nothing.
+_ROUNDS = 6
+_HALF = np.uint64(32)
+
+
+def permute(places: np.ndarray, size: int, key: int, inverse: bool = False) -> np.ndarray:
+    """The values at `places` of the permutation of `range(size)` that `key` picks: int64."""
+    if size <= _SMALL:
+        table = np.argsort(hashes(key, np.arange(size)), kind="stable")
+        return (np.argsort(table) if inverse else table)[places]
+    out = _feistel(places, size, key, inverse)
+    # The network permutes a slightly larger grid. Walking on from a value outside ends inside.
+    while len(outside := np.flatnonzero(out >= size)):
+        out[outside] = _feistel(out[outside], size, key, inverse)
+    return out
+
+
+def _feistel(values: np.ndarray, size: int, key: int, inverse: bool) -> np.ndarray:
+    columns = math.isqrt(size - 1) + 1
+    sides = (np.uint64(-(-size // columns)), np.uint64(columns))
+    halves = list(np.divmod(values.astype(np.uint64), sides[1]))
+    keys = hashes(key, np.arange(1, _ROUNDS + 1))
+    for turn in reversed(range(_ROUNDS)) if inverse else range(_ROUNDS):
+        this, side = turn % 2, sides[turn % 2]
+        step = ((hashes(keys[turn], halves[1 - this]) >> _HALF) * side) >> _HALF
+        moved = halves[this] + (side - step if inverse else step)
+        halves[this] = np.minimum(moved, moved - side)  # modulo, as the subtraction wraps around
+    return (halves[0] * sides[1] + halves[1]).astype(np.int64)
+
+
+def permute_runs(places: np.ndarray, size: int, run: int, key: int) -> np.ndarray:
+    """As `permute`, keeping runs of `run` adjacent values together."""
+    if run == 1:
+        return permute(places, size, key)
+    runs, spare = divmod(size, run)
+    # The short run is served last, so that no other straddles two batches. Where it is cut from varies,
+    # or `drop_last` would drop the same rows in every epoch.
+    gap = key % (runs + 1)
+    number, within = np.divmod(places, run)
+    out = gap * run + within
+    full = number < runs
+    moved = permute(number[full], runs, key)
+    out[full] = moved * run + within[full] + spare * (moved >= gap)
+    return out

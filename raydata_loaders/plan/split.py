@@ -1,0 +1,42 @@
+"""Disjoint, reproducible subsets of samples."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+
+from raydata_loaders.columns import bounds
+from raydata_loaders.errors import LoaderError
+from raydata_loaders.plan.shuffle import permute
+from raydata_loaders.transforms.draws import key
+
+_CHUNK = 1 << 20
+
+
+def share_out(sizes: Sequence[float], total: int, unit: str) -> list[int]:
+    """Counts that sum to `total`, from counts that do, or from fractions that sum to 1."""
+    if not isinstance(sizes, Sequence) or not all(isinstance(size, numbers.Real) for size in sizes):
+        raise TypeError(f"sizes must be a list of fractions or counts, such as [0.9, 0.1], not {sizes!r}")
+    if not sizes or not all(size > 0 for size in sizes) or len(sizes) > total:
+        raise LoaderError(f"Cannot split {total:,} {unit} into {list(sizes)}: every part needs at least one.")
+    if all(isinstance(size, numbers.Integral) for size in sizes) and sum(sizes) == total:
+        return [int(size) for size in sizes]
+    if abs(sum(sizes) - 1) > 1e-6:
+        raise LoaderError(f"sizes={list(sizes)} must be fractions that sum to 1, or counts of all {total:,} {unit}.")
+    counts = np.diff(np.rint(np.cumsum([0, *sizes]) / sum(sizes) * total).astype(np.int64))
+    for part in np.flatnonzero(counts == 0):
+        counts[counts.argmax()] -= 1
+        counts[part] = 1
+    return counts.tolist()
+
+
+def members(counts: Sequence[int], part: int, seed: int) -> np.ndarray:
+    """The sorted places, among `sum(counts)`, that fall to `part`."""
+    edges = bounds(list(counts))
+    chosen = np.zeros(edges[-1], bool)
+    for start in range(edges[part], edges[part + 1], _CHUNK):
+        places = np.arange(start, min(start + _CHUNK, edges[part + 1]))
+        chosen[permute(places, len(chosen), key(seed, "split"))] = True
+    return np.flatnonzero(chosen)
