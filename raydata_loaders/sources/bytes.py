@@ -1,0 +1,84 @@
+"""Byte files: a sample is one window of a file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from raydata_loaders.columns import Coding, Column
+from raydata_loaders.index import FileRef, Span, Stored
+from raydata_loaders.sources.reading import BadRows, Read, Reader, Request
+from raydata_loaders.sources.scanning import Draft, Found, PartWriter, Piece, Runner, Scanner
+from raydata_loaders.store.shards import Samples
+from raydata_loaders.store.table import Gatherer, Table
+from raydata_loaders.transforms.mask import MASK, cut_and_mask, decode_bytes
+
+_IN_PLACE_BYTES = 4 << 20  # Smaller files are packed together, as opening each costs more than reading it.
+
+
+class ByteScanner(Scanner):
+    recipe = "bytes"
+    task_bytes = 64 << 20
+
+    def __init__(self, context_size: int, extensions: Sequence[str] | None) -> None:
+        self.context_size, self.extensions = context_size, extensions
+
+    def options(self) -> dict[str, Any]:
+        return {"context_size": self.context_size}
+
+    def cost(self, name: str, size: int) -> int:
+        return (size if size < _IN_PLACE_BYTES else 0) + self.context_size + 4096
+
+    def scan(self, piece: Piece, out: PartWriter) -> Found:
+        file, width = piece.file, self.context_size
+        full, tail = divmod(file.size, width)
+        # A window needs a byte to predict and one to predict it from.
+        windows = full + (tail > 1)
+        in_place = full if file.size >= _IN_PLACE_BYTES else 0
+        if in_place:
+            span = Span(FileRef(*file[1:], False), 0, "uint8", (full, width))
+            out.write(full, {}, {"window": Stored(span, Coding("uint8"))})
+        if size := (windows - in_place) * width:
+            data = file.location.read(in_place * width, size).ljust(size, bytes([MASK]))
+            out.add({"window": Column.of(np.frombuffer(data, np.uint8).reshape(-1, width))})
+        counts = {"one_byte_windows": 1} if tail == 1 else {} if file.size else {"empty_files": 1}
+        return Found(windows, counts=counts)
+
+    def merge(self, draft: Draft, run: Runner) -> None:
+        pass
+
+
+class ByteReader(Reader):
+    def __init__(self, table: Table, normalize: bool = True) -> None:
+        super().__init__(table)
+        self._normalize = normalize
+        self._width: int = table.index.about["options"]["context_size"]
+
+    def options(self) -> dict[str, Any]:
+        return {"context_size": self._width, "normalize": self._normalize}
+
+    def row_bytes(self) -> int:
+        return self._width * (4 if self._normalize else 8)
+
+    def place(self, sample: int, row: int) -> dict[str, int]:
+        return {"offset": row * self._width}
+
+    def _lengths(self, ids: np.ndarray) -> np.ndarray:
+        files, rows = self.table.index.find(ids)
+        return np.minimum(self._width, self.table.index.arrays["sizes"][files] - rows * self._width)
+
+    def read(self, request: Request) -> Read:
+        windows = request.gather.rows("window", request.ids).values
+        return Read(cut_and_mask(windows, self._lengths(request.ids), request.draws("cut"), self._normalize))
+
+    def samples(self, ids: np.ndarray, gather: Gatherer) -> tuple[Samples, BadRows]:
+        return {"window": gather.rows("window", ids), "length": Column.of(self._lengths(ids))}, {}
+
+    def lengths(self, ids: np.ndarray) -> tuple[str, np.ndarray]:
+        return "bytes", self._lengths(ids)
+
+    def preview(self, batch: Mapping[str, Any], row: int) -> str:
+        seen = batch["source"][row, : batch["position"][row]][-40:]
+        return bytes((decode_bytes(seen) if self._normalize else seen).tolist()).decode(errors="backslashreplace")

@@ -1,0 +1,217 @@
+"""A user's own format."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO, Protocol, runtime_checkable
+
+import numpy as np
+
+from raydata_loaders.columns import Column, groups, narrow
+from raydata_loaders.errors import BadData, LoaderError, StorageError
+from raydata_loaders.files.mapping import check_unchanged
+from raydata_loaders.files.parsing import open_binary
+from raydata_loaders.index import digest
+from raydata_loaders.options import strings
+from raydata_loaders.plan.buckets import Buckets
+from raydata_loaders.sources.reading import Read, Reader, Request
+from raydata_loaders.sources.scanning import Draft, Found, PartWriter, Piece, Runner, Scanner
+from raydata_loaders.store.table import Table
+from raydata_loaders.transforms.padding import Rectangles
+
+
+@runtime_checkable
+class Source(Protocol):
+    """A file format. `Loader(source, paths, batch_size=...)` gives it all the guarantees.
+
+    Both methods run in Ray tasks, perhaps twice, and must depend on their arguments and the source's
+    options alone. Raise `LoaderError` for bad data. Two attributes are optional: `extensions`, which picks
+    the files of a folder, and `options`, a JSON-able value that stands for the source's settings in the
+    cache and the fingerprint. It defaults to the public attributes.
+    """
+
+    def scan(self, file: BinaryIO) -> int | Sequence[int] | np.ndarray:
+        """How many samples `file` has, or the length of each, which allows `max_tokens=`."""
+
+    def read(self, file: BinaryIO, rows: np.ndarray, draws: np.ndarray) -> Mapping[str, np.ndarray | list[np.ndarray]]:
+        """The samples numbered `rows` (`[N]` int64, ascending) of `file`.
+
+        Each key is an array `[N, ...]`, or a list of N arrays that differ in their first axis. The loader
+        pads those with zeros and adds `<key>_lengths`. `draws` `[N]` holds a float in [0, 1) for each
+        sample, fixed by (seed, epoch, id): take crops and other random choices from it.
+        """
+
+
+def _settings(source: Source) -> Any:
+    public = {name: value for name, value in getattr(source, "__dict__", {}).items() if not name.startswith("_")}
+    try:
+        return json.loads(json.dumps(getattr(source, "options", public)))
+    except (TypeError, ValueError) as error:
+        raise LoaderError(
+            f"{type(source).__name__}: its settings cannot be fingerprinted ({error}). Give it an `options` "
+            "attribute that holds them as plain JSON values."
+        ) from None
+
+
+def _read(source: Source, stream: BinaryIO, rows: np.ndarray, draws: np.ndarray) -> tuple[dict[str, Any], Any]:
+    """What the source returns, checked, and the form of each key as [dtype, shape, ragged]."""
+    stream.seek(0)
+    try:
+        values: dict[str, Any] = dict(source.read(stream, rows, draws))
+    except StorageError:
+        raise
+    except LoaderError as error:
+        raise BadData(str(error).rstrip(".")) from error
+    forms = {}
+    for name, value in values.items():
+        ragged = isinstance(value, list)
+        values[name] = value = [np.asarray(row) for row in value] if ragged else np.asarray(value)
+        arrays: Any = value if ragged else [value]
+        kinds = {(array.dtype.name, array.shape[1:]) for array in arrays if array.ndim and array.dtype.kind in "biufc"}
+        if name in ("id", "valid") or len(kinds) != 1 or len(value) != len(rows):
+            raise LoaderError(
+                f"{type(source).__name__}.read returned a wrong {name!r} for {len(rows)} rows. Return a numeric "
+                'array or a list of arrays, with an item for each row, under any name but "id" and "valid".'
+            )
+        ((dtype, shape),) = kinds
+        forms[name] = [dtype, list(shape), ragged]
+    return values, forms
+
+
+class CustomScanner(Scanner):
+    recipe = "custom"
+
+    def __init__(self, source: Source) -> None:
+        if not isinstance(source, Source) or isinstance(source, type):
+            raise TypeError(f"source must be an object with scan() and read() methods, not {source!r}")
+        self._source = source
+        endings = getattr(source, "extensions", None)
+        self.extensions = endings and strings("extensions", endings)
+
+    def options(self) -> dict[str, Any]:
+        return {"source": type(self._source).__name__, "settings": _settings(self._source)}
+
+    def identity(self) -> Any:
+        """With the source's code, so that editing it makes for a new scan."""
+        kind = type(self._source)
+        try:
+            code = inspect.getsource(kind)
+        except (OSError, TypeError):
+            compiled = [getattr(method, "__code__", None) for method in (kind.scan, kind.read)]
+            code = repr([(c.co_code, [v for v in c.co_consts if not inspect.iscode(v)]) for c in compiled if c])
+        return [self.options(), code]
+
+    def scan(self, piece: Piece, out: PartWriter) -> Found:
+        with open_binary(piece.file) as stream:
+            try:
+                found: Any = self._source.scan(stream)
+            except LoaderError as error:
+                raise BadData(str(error).rstrip(".")) from error
+            sized = not isinstance(found, numbers.Integral)
+            count = len(found) if sized else int(found)
+            # The first good row tells the keys' forms, which zeroed rows need.
+            forms = None
+            for row in range(count):
+                with contextlib.suppress(BadData):
+                    forms = _read(self._source, stream, np.array([row]), np.zeros(1))[1]
+                    break
+            if count and forms is None:
+                _read(self._source, stream, np.array([0]), np.zeros(1))
+        if count and sized:
+            out.write(count, {"length": Column.of(np.asarray(found, np.int64))}, {})
+        return Found(count, {"forms": forms, "sized": sized})
+
+    def merge(self, draft: Draft, run: Runner) -> None:
+        draft.meta = {
+            **draft.keep_majority(lambda info: json.dumps(info, sort_keys=True)),
+            "light": ["length"],
+        }
+
+
+class CustomReader(Reader):
+    def __init__(self, table: Table, source: Source, max_tokens: int | None) -> None:
+        super().__init__(table)
+        self._source, self._max_tokens = source, max_tokens
+        if max_tokens is not None and not table.meta["sized"]:
+            raise LoaderError("max_tokens needs lengths. Return the length of each sample from scan().")
+
+    def options(self) -> dict[str, Any]:
+        given = self.table.index.about["options"]
+        return {
+            "source": given["source"],
+            "settings": digest(given["settings"]),
+            "max_tokens": self._max_tokens,
+        }
+
+    def row_bytes(self) -> int:
+        return sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape, _ in self.table.meta["forms"].values())
+
+    def bucketing(self) -> Any:
+        return self._max_tokens
+
+    def buckets(self, ids: np.ndarray | None, batch_size: int | None) -> Buckets:
+        if self._max_tokens is None:
+            return super().buckets(ids, batch_size)
+        return self.budgeted(self.table.light("length", ids), ids, "max_tokens", self._max_tokens, "Raise it")
+
+    def _file(self, number: int, rows: np.ndarray, draws: np.ndarray) -> list[tuple[slice, Any]]:
+        """Runs of `rows` with their values, or with what is wrong with them."""
+        file = self.table.input(number)
+        check_unchanged(file)
+
+        def attempt(at: slice) -> list[tuple[slice, Any]]:
+            try:
+                with open_binary(file) as stream:
+                    values, forms = _read(self._source, stream, rows[at].copy(), draws[at].copy())
+            except BadData as bad:
+                if at.stop - at.start == 1:
+                    return [(at, bad.at(str(file.location), f"row {rows[at.start]}"))]
+                # Which rows are bad must not depend on which were read together.
+                middle = (at.start + at.stop) // 2
+                return attempt(slice(at.start, middle)) + attempt(slice(middle, at.stop))
+            if forms != self.table.meta["forms"]:
+                raise LoaderError(f"{file.location}: read() gave {forms}, and before {self.table.meta['forms']}.")
+            return [(at, values)]
+
+        return file.location.retry("read", lambda: attempt(slice(0, len(rows))))
+
+    def read(self, request: Request) -> Read:
+        count, forms = len(request.ids), self.table.meta["forms"]
+        files, rows = self.table.index.find(request.ids)
+        draws = request.draws("source")
+        held: dict[str, Any] = {
+            name: [np.zeros((0, *shape), dtype)] * count if ragged else np.zeros((count, *shape), dtype)
+            for name, (dtype, shape, ragged) in forms.items()
+        }
+        out = Read({})
+        for number, at in groups(files):
+            at = at[np.argsort(rows[at], kind="stable")]
+            for run, values in self._file(number, rows[at], draws[at]):
+                if not isinstance(values, dict):
+                    out.bad[int(at[run][0])] = values
+                    continue
+                for name, value in values.items():
+                    if forms[name][2]:
+                        for place, row in zip(at[run], value, strict=True):
+                            held[name][place] = row
+                    else:
+                        held[name][at[run]] = value
+        for name, (dtype, shape, ragged) in forms.items():
+            if not ragged:
+                out.columns[name] = narrow(held[name])
+                continue
+            lengths = np.array([len(row) for row in held[name]])
+            boxes = Rectangles.around(lengths, request.sizes)
+            self.table.limits.check_batch(int((boxes.widths * request.sizes).max()) * self.row_bytes())
+            flat = np.zeros((boxes.starts[-1], *shape), dtype)
+            for start, row in zip(boxes.starts, held[name], strict=False):
+                flat[start : start + len(row)] = row
+            out.columns[name] = Column.flat(flat, boxes.shapes(request.sizes, *shape))
+            out.columns[f"{name}_lengths"] = Column.of(lengths)
+            out.count_padding(lengths, boxes.widths, request.sizes)
+        return out

@@ -1,0 +1,82 @@
+"""Label columns: which are numbers and which are classes is decided over the whole corpus."""
+
+from __future__ import annotations
+
+import decimal
+import functools
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata_loaders.errors import BadData, LoaderError
+
+_PATTERNS = {
+    "int": re.compile(r"[+-]?(0|[1-9][0-9]{0,17})"),
+    "float": re.compile(r"[+-]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|[0-9]+[eE][+-]?[0-9]+)"),
+    "grouped": re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}"),  # 1,234 is a decimal or a thousand
+    "comma": re.compile(r"[+-]?[0-9]+,[0-9]+([eE][+-]?[0-9]+)?"),
+    "missing": re.compile(r"#?n/?a|[+-]?(nan|inf)|null|none|\?", re.IGNORECASE),
+}
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _spelt(text: str, typed: bool) -> tuple[str, str]:
+    text = unicodedata.normalize("NFC", text.strip())
+    kind = "word" if typed else next((kind for kind, form in _PATTERNS.items() if form.fullmatch(text)), "word")
+    return text, kind
+
+
+def is_number(text: str) -> bool:
+    return _spelt(text, False)[1] not in ("word", "missing")
+
+
+def spell(name: str, value: Any, typed: bool) -> tuple[str, str]:
+    """A label as text, and its kind. In a `typed` format a string is a word, whatever it looks like."""
+    if isinstance(value, str) and value.strip():
+        return _spelt(value, typed)
+    if isinstance(value, int) and abs(value) < 1 << 63:
+        return str(int(value)), "int"
+    if isinstance(value, float | decimal.Decimal) and math.isfinite(value):
+        return repr(float(value)), "float"
+    if isinstance(value, list) and value and all(isinstance(item, int | float) for item in value):
+        whole = all(isinstance(item, int) and abs(item) < 1 << 63 for item in value)
+        return json.dumps(value), f"{len(value)} {'ints' if whole else 'floats'}"
+    if isinstance(value, list | dict):
+        raise BadData(f"{name} is nested, and a label is a number, a string or a list of numbers", "Flatten it")
+    raise BadData(f"it has no usable {name}: {value!r:.40}", "Fill it in")
+
+
+def decide(name: str, examples: Mapping[str, tuple[str, str]]) -> str:
+    """ "class", "int64" or "float32", from an example (where, value) of each kind in the column."""
+    kinds = set(examples)
+    lists = {kind.split()[0] for kind in kinds if " " in kind}
+    if lists and len(lists) == 1 and all(" " in kind for kind in kinds):
+        return "float32" if any(kind.endswith("floats") for kind in kinds) else "int64"
+    if kinds == {"int"}:
+        return "int64"
+    if kinds <= {"int", "float"} or ("comma" in kinds and kinds <= {"int", "comma", "grouped"}):
+        return "float32"
+    if kinds == {"missing"} or ("word" in kinds and kinds <= {"word", "missing", "int"}):
+        return "class"
+    seen = " and ".join(f"{value!r:.40} ({where})" for where, value in list(examples.values())[:4])
+    doubt = "a comma that may be a decimal point or a thousands mark" if kinds <= {"int", "grouped"} else "mixed values"
+    raise LoaderError(
+        f"The label column {name!r} has {doubt}: {seen}. Write it one way, or, if these are classes, "
+        f"list them with labels={{{name!r}: [...]}}."
+    )
+
+
+def encode(spelt: pa.Array, dtype: str, classes: list[str] | None) -> np.ndarray:
+    if classes is not None:
+        return pc.index_in(spelt, pa.array(classes, spelt.type)).to_numpy().astype(np.int64)
+    if spelt[0].as_py().startswith("["):
+        return np.array([json.loads(text) for text in spelt.to_pylist()], dtype)
+    plain = pc.replace_substring(pc.utf8_ltrim(spelt, "+"), ",", ".")
+    return pc.cast(plain, pa.int64() if dtype == "int64" else pa.float64()).to_numpy().astype(dtype)

@@ -1,0 +1,104 @@
+"""Reading `torch.save` files as NumPy arrays, without running code from them."""
+
+from __future__ import annotations
+
+import pickle
+import re
+import struct
+import warnings
+import zipfile
+import zlib
+from typing import Any
+
+import numpy as np
+
+from raydata_loaders.columns import Column, carrier
+from raydata_loaders.errors import BadData
+from raydata_loaders.files.location import Location
+from raydata_loaders.files.mapping import map_local
+from raydata_loaders.files.parsing import parsing
+from raydata_loaders.options import Limits
+
+
+def _numpy_globals() -> list[Any]:
+    """What pickled numeric arrays refer to, under the names of both NumPy 1 and 2."""
+    builders = {"_reconstruct": np.zeros(1).__reduce__()[0], "scalar": np.float32(0).__reduce__()[0]}
+    named = [(fn, f"numpy.{core}.multiarray.{name}") for name, fn in builders.items() for core in ("core", "_core")]
+    return [*named, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDUS"}]
+
+
+class TorchFile:
+    """A local .pt file. In the zip format its tensors are memory-mapped and its checksums verified."""
+
+    def __init__(self, path: str, limits: Limits) -> None:
+        import torch
+
+        self._records: list[tuple[int, int]] = []
+        with parsing("a file from torch.save", "Save it again"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self._data = map_local(Location(path))
+            zipped = self._data[:4].tobytes() == b"PK\x03\x04"
+            mappable = zipped and self._check_zip(path, limits)
+            try:
+                with torch.serialization.safe_globals(_numpy_globals()):
+                    self.value = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            except pickle.UnpicklingError as error:
+                name = re.search(r"GLOBAL (\S+)", str(error))
+                if name is None:
+                    raise ValueError("it is not a pickle of tensors") from None
+                raise BadData(
+                    f"it holds a Python object ({name[1]}), and loading that could run code",
+                    "Save only tensors, NumPy arrays and lists of them",
+                ) from None
+
+    def _check_zip(self, path: str, limits: Limits) -> bool:
+        """torch does not look at the checksums. Returns whether all records are uncompressed."""
+        with zipfile.ZipFile(path) as archive:
+            records = archive.infolist()
+            limits.check("decompressed_bytes", sum(record.file_size for record in records), "its decompressed size")
+            if any(record.compress_type != zipfile.ZIP_STORED for record in records):
+                if name := archive.testzip():
+                    raise ValueError(f"the checksum of {name} is wrong")
+                return False
+        for record in records:
+            lengths = struct.unpack_from("<HH", self._data.data, record.header_offset + 26)
+            start = record.header_offset + 30 + sum(lengths)
+            # torch can be told to write no checksums, and then leaves them 0.
+            if record.CRC and zlib.crc32(self._data[start : start + record.file_size].data) != record.CRC:
+                raise ValueError(f"the checksum of {record.filename} is wrong")
+            self._records.append((start, record.file_size))
+        return True
+
+    def offset_of(self, values: np.ndarray) -> int | None:
+        """Where the file holds exactly the bytes of `values`, if it has them as one record."""
+        if not values.flags.c_contiguous:
+            return None
+        wanted, step = values.reshape(-1).view(np.uint8), 1 << 20
+        for start, size in self._records:
+            there = self._data[start : start + size]
+            if size == len(wanted) and all(
+                np.array_equal(there[at : at + step], wanted[at : at + step]) for at in range(0, size, step)
+            ):
+                return start
+        return None
+
+
+def as_column(value: Any, name: str) -> Column:
+    """A tensor, a numeric array, or a list of them or of numbers, as one array."""
+    import torch
+
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor | np.ndarray):
+        rows = [as_column(row, name) for row in value]
+        if len({(row.values.shape, row.coding) for row in rows}) > 1:
+            raise BadData(f"the items of {name} differ in shape or dtype", "Rebuild the file")
+        return Column(np.stack([row.values for row in rows]), rows[0].coding)
+    with parsing(f"a file with numbers in {name}", "Rebuild the file"):
+        if isinstance(value, list | tuple):
+            value = torch.tensor(value)
+        if isinstance(value, torch.Tensor):
+            dtype = str(value.dtype).removeprefix("torch.")
+            tensor = value.detach().to_dense().resolve_conj()
+            return Column.of((tensor.view(torch.int16) if dtype == "bfloat16" else tensor).numpy(), dtype)
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
+        raise BadData(f"{name} is {type(value).__name__}, not a tensor or an array of numbers", "Rebuild the file")
+    return Column.of(value.astype(carrier(value.dtype.name), copy=False))

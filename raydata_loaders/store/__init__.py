@@ -1,0 +1,1 @@
+"""What the package keeps on disk: the cache and prepared stores."""

@@ -1,0 +1,91 @@
+"""Shards: Arrow IPC files with a row for each sample, laid out so that rows can be read in place."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_loaders.columns import Coding, Column, Ragged, bounds
+from raydata_loaders.index import FileRef, Part, Span, Stored
+
+Samples = Mapping[str, Column | Ragged]
+
+_KEY = b"raydata_loaders"
+
+
+def count(samples: Samples) -> int:
+    first = next(iter(samples.values()))
+    return len(first.lengths if isinstance(first, Ragged) else first.values)
+
+
+def concatenate(chunks: Sequence[Samples]) -> Samples:
+    """Chunks with the same keys, codings and row shapes, as one."""
+    out: dict[str, Column | Ragged] = {}
+    for name, first in chunks[0].items():
+        columns: list[Any] = [chunk[name] for chunk in chunks]
+        values = np.concatenate([column.values for column in columns])
+        if isinstance(first, Ragged):
+            out[name] = Ragged(values, np.concatenate([column.lengths for column in columns]))
+        else:
+            out[name] = Column(values, first.coding)
+    return out
+
+
+def _arrow(values: np.ndarray) -> pa.Array:
+    """Rows as numbers or flat fixed-size lists. Arrow has no complex numbers or byte-wide bools."""
+    flat = np.ascontiguousarray(values).reshape(-1)
+    width = math.prod(values.shape[1:])
+    if values.dtype.kind not in "iuf":
+        flat, width = flat.view(np.uint8), width * values.itemsize
+    array = pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(flat)])
+    if values.ndim == 1 and width == 1:
+        return array
+    return pa.Array.from_buffers(pa.list_(array.type, width), len(values), [None], children=[array])
+
+
+def encode(samples: Samples, notes: Any = None) -> pa.Buffer:
+    """One uncompressed record batch. Each field's metadata says how its values become final ones."""
+    arrays, fields = [], []
+    for name, column in samples.items():
+        values = column.values
+        array, coding = _arrow(values), Coding(values.dtype.name)
+        if isinstance(column, Ragged):
+            offsets = pa.py_buffer(bounds(column.lengths))
+            array = pa.Array.from_buffers(pa.large_list(array.type), count(samples), [None, offsets], children=[array])
+        else:
+            coding = column.coding
+        about = {**coding._asdict(), "stored_dtype": values.dtype.name, "stored_shape": values.shape[1:]}
+        arrays.append(array)
+        fields.append(pa.field(name, array.type, nullable=False, metadata={_KEY: json.dumps(about)}))
+    schema = pa.schema(fields, {_KEY: json.dumps(notes)})
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, schema) as writer:
+        writer.write_batch(pa.RecordBatch.from_arrays(arrays, schema=schema))
+    return sink.getvalue()
+
+
+def describe(data: pa.Buffer, file: FileRef) -> tuple[Part, Any]:
+    """Where the arrays of the shard `data` lie in it, and its notes."""
+
+    def offset(buffer: pa.Buffer | None) -> int:
+        return buffer.address - data.address if buffer is not None and buffer.size else 0
+
+    reader = pa.ipc.open_file(data)
+    batch = reader.get_batch(0)
+    columns = {}
+    for field, array in zip(batch.schema, batch.columns, strict=True):
+        about = json.loads(field.metadata[_KEY])
+        rows, offsets = len(array), None
+        if pa.types.is_large_list(field.type):
+            rows, offsets = (
+                len(array.values),
+                Span(file, offset(array.buffers()[1]), "int64", (len(array) + 1,)),
+            )
+        values = Span(file, offset(array.buffers()[-1]), about["stored_dtype"], (rows, *about["stored_shape"]))
+        columns[field.name] = Stored(values, Coding(about["dtype"], about["codec"], tuple(about["shape"])), offsets)
+    return Part(batch.num_rows, columns), json.loads(reader.schema.metadata[_KEY])
