@@ -1,0 +1,1 @@
+"""Running the work: on Ray, or inline. Only this package touches Ray."""

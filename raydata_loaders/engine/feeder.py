@@ -1,0 +1,73 @@
+"""The feeder: an actor that runs segments as Ray Datasets, away from the trainer's process.
+
+A Dataset's scheduler is a Python thread that would fight the training loop for the interpreter lock. The
+feeder holds no position, so a dead one is just replaced.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import pickle
+import queue
+import uuid
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from raydata_loaders.engine import internals
+from raydata_loaders.engine.wire import run_packed
+
+THREADS = 8
+
+
+def run_call(call: bytes) -> Any:
+    # Unpickled in the task, so that the feeder never imports what the user's code needs.
+    return run_packed(lambda: pickle.loads(call)())
+
+
+class Feeder:
+    def __init__(self) -> None:
+        import ray.data
+
+        # Failures reach the trainer as exceptions, and the rest is noise.
+        logging.disable()
+        warnings.simplefilter("ignore")
+        context = ray.data.DataContext.get_current()
+        context.execution_options = ray.data.ExecutionOptions(preserve_order=True)
+        context.max_errored_blocks = 0
+        context.enable_progress_bars = False
+        context.print_on_execution_start = False
+        context.execution_no_progress_timeout_s = -1
+        self._held: dict[int, list[Any]] = {}
+        self._ids: queue.LifoQueue[str] = queue.LifoQueue()
+        for _ in range(THREADS):
+            self._ids.put(uuid.uuid4().hex)
+
+    def ready(self) -> None:
+        """Returns once Ray Data has been imported."""
+
+    def run(self, calls: Sequence[bytes], settings: Mapping[str, Any], number: int, oldest: int) -> Iterator[list[Any]]:
+        """A reference to each call's block, in order. They are taken at once, so nothing is backpressured.
+
+        Ray does not count a reference inside a streamed value. So this segment's are held, under its
+        `number`, until a later call says that the `oldest` segment in use is past it.
+        """
+        from raydata_loaders.engine.datasets import from_functions
+
+        held = self._held[number] = []
+        for read in list(self._held):
+            if read < oldest:
+                self._held.pop(read, None)
+        name = self._ids.get()
+        try:
+            # Ray would retry a crashing task for ever. After one retry, the dispatcher takes over.
+            dataset = from_functions(
+                "Segment", [functools.partial(run_call, call) for call in calls], max_retries=1, **settings
+            )
+            internals.reuse_id(dataset, name)
+            for ref in internals.block_refs(dataset):
+                held.append(ref)
+                yield [ref]
+        finally:
+            self._ids.put(name)

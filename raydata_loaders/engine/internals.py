@@ -1,0 +1,89 @@
+"""Every use of Ray's private API, each with its reason and a fallback for when Ray changes it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def _replaced(module: str, owner: str | None, name: str, value: Any) -> Iterator[bool]:
+    try:
+        target: Any = importlib.import_module(module)
+        target = getattr(target, owner) if owner else target
+        before = getattr(target, name)
+    except (ImportError, AttributeError):
+        yield False
+        return
+    setattr(target, name, value)
+    try:
+        yield True
+    finally:
+        setattr(target, name, before)
+
+
+def without_dashboard() -> contextlib.AbstractContextManager[bool]:
+    """Even `include_dashboard=False` starts a process that asks the cloud metadata addresses where it is.
+
+    Fallback: that process starts, and the caller warns.
+    """
+    return _replaced("ray._private.node", "Node", "start_api_server", lambda *args, **kwargs: None)
+
+
+def without_train_cleaner(applies: Callable[[], bool]) -> bool:
+    """Ray Train starts an actor that polls the dashboard. With none, each run ends 12 s late, in a traceback.
+
+    The actor frees what a dead run had reserved, which an embedded Ray does by ending with its program.
+    Fallback, also if Ray Train is imported only later: the delay and the traceback, which do no other harm.
+    """
+    trainer: Any = sys.modules.get("ray.train.v2.api.data_parallel_trainer")
+    cleaner: Any = getattr(trainer, "PlacementGroupCleanerCallback", None)
+    idle: Any = getattr(sys.modules.get("ray.train.v2._internal.execution.callback"), "ControllerCallback", None)
+    if cleaner and idle:
+        trainer.PlacementGroupCleanerCallback = lambda: idle() if applies() else cleaner()
+    return bool(cleaner and idle)
+
+
+def on_loopback() -> contextlib.AbstractContextManager[bool]:
+    """Ray reads the switch for this from the environment at import, which may be past.
+
+    Fallback: the environment variable alone, which the caller sets too.
+    """
+    return _replaced("ray._private.ray_constants", None, "ENABLE_RAY_CLUSTER", False)
+
+
+def started_cluster() -> str | None:
+    """The address that `ray start` left on this machine. `ray.init` would hang on it if it is stale.
+
+    Fallback: none is found, and RAY_ADDRESS names a cluster.
+    """
+    try:
+        from ray._private.utils import read_ray_address
+    except ImportError:
+        return None
+    return read_ray_address() or None
+
+
+def reuse_id(dataset: Any, name: str) -> bool:
+    """Every new Dataset id leaks about a megabyte in Ray's stats actor and agent, and a log file.
+
+    Fallback: the leak.
+    """
+    if known := hasattr(dataset, "_set_uuid"):
+        dataset._set_uuid(name)
+    return known
+
+
+def block_refs(dataset: Any) -> Iterator[Any]:
+    """References to the blocks as they are made, so that the feeder never touches their contents.
+
+    Fallback: all at once, when the last is made.
+    """
+    if not hasattr(dataset, "iter_internal_ref_bundles"):
+        yield from dataset.to_arrow_refs()
+        return
+    for bundle in dataset.iter_internal_ref_bundles():
+        yield from bundle.block_refs

@@ -1,0 +1,59 @@
+"""What the launcher says about this process: its rank, the world size and its device."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from raydata_loaders.errors import LoaderError
+from raydata_loaders.options import whole
+
+
+def _train_context() -> Any:
+    """Ray Train's context, inside one of its workers."""
+    if "ray.train" not in sys.modules:
+        return None
+    try:
+        context = sys.modules["ray.train"].get_context()
+        return context if context.get_world_size() is not None else None
+    except RuntimeError:
+        return None
+
+
+def _ambient() -> tuple[int, int] | None:
+    if context := _train_context():
+        return context.get_world_rank(), context.get_world_size()
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "1")
+    if size == "1" and rank in ("", "0"):
+        return None
+    if not (rank.isdigit() and size.isdigit()):
+        raise LoaderError(f"RANK={rank!r} and WORLD_SIZE={size!r} must both be numbers. Or pass rank= and world_size=.")
+    return int(rank), int(size)
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The arguments, or else from Ray Train, torch.distributed, or RANK and WORLD_SIZE."""
+    if world_size == 1 and rank is None:
+        rank = 0
+    if rank is None or world_size is None:
+        found = _ambient()
+        if found is None and world_size is not None:
+            raise LoaderError(f"world_size={world_size} needs a rank, and no launcher gives one. Pass rank= too.")
+        found = found or (0, 1)
+        rank, world_size = found[0] if rank is None else rank, found[1] if world_size is None else world_size
+    rank, world_size = whole("rank", rank, 0), whole("world_size", world_size)
+    if rank >= world_size:
+        raise LoaderError(f"rank={rank} is not below world_size={world_size}. Pass both.")
+    return rank, world_size
+
+
+def find_device(device: Any) -> Any:
+    if device is None and _train_context():
+        import ray.train.torch
+
+        return ray.train.torch.get_device()
+    return device

@@ -1,0 +1,51 @@
+"""Next-byte prediction on any files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from raydata_loaders.engine.opening import as_dataset, scan
+from raydata_loaders.files.listing import Paths
+from raydata_loaders.loader import Loader, from_reader
+from raydata_loaders.options import Options, shared, shared_by_datasets, strings, whole
+from raydata_loaders.sources.bytes import ByteReader, ByteScanner
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+_EXTENSIONS = (".py", ".txt")
+
+
+def _reader(paths: Paths, context_size: int, extensions: Any, normalize: bool, options: Options) -> ByteReader:
+    context_size = whole("context_size", context_size, 2)
+    options.limits.check_batch(4 * context_size)
+    if extensions is not None:
+        extensions = [ending if "." in ending else f".{ending}" for ending in strings("extensions", extensions)]
+    return ByteReader(scan(ByteScanner(context_size, extensions), paths, options), bool(normalize))
+
+
+def byte_loader(
+    paths: Paths,
+    context_size: int,
+    batch_size: int,
+    extensions: Sequence[str] | None = _EXTENSIONS,
+    normalize: bool = True,
+    **options: Any,
+) -> Loader:
+    """Windows of raw files, each cut at random. The byte before the cut is the target.
+
+    A batch has `source` `[B, context_size]`, with 0xFF from the target on, `target` `[B, 1]`, and the
+    target's `position` `[B]` int64. Bytes are float32 byte / 2048 + 0.5, or int64 with `normalize=False`.
+    `extensions=None` takes every file. See `Loader` for the shared keywords.
+    """
+    chosen = shared(options, batch_size=whole("batch_size", batch_size))
+    return from_reader(_reader(paths, context_size, extensions, normalize, chosen), chosen)
+
+
+def read_bytes(
+    paths: Paths, context_size: int, extensions: Sequence[str] | None = _EXTENSIONS, **options: Any
+) -> Dataset:
+    """A plain Dataset of `id`, `window` `[context_size]` uint8 and `length`, for `transforms.CutAndMask`."""
+    chosen = shared_by_datasets(options)
+    return as_dataset(_reader(paths, context_size, extensions, True, chosen), chosen)

@@ -1,0 +1,29 @@
+"""Chess shards, or any other dicts of equally long tensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from raydata_loaders.engine.opening import as_dataset, scan
+from raydata_loaders.files.listing import Paths
+from raydata_loaders.loader import Loader, from_reader
+from raydata_loaders.options import shared, shared_by_datasets, whole
+from raydata_loaders.sources.chess import ChessReader, ChessScanner
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+
+def chess_loader(paths: Paths, batch_size: int, **options: Any) -> Loader:
+    """Rows of `torch.save` dicts, in the files' natural order: data_2.pt comes before data_10.pt.
+
+    A batch has the shards' own keys, shapes and dtypes. See `Loader` for the shared keywords.
+    """
+    chosen = shared(options, batch_size=whole("batch_size", batch_size))
+    return from_reader(ChessReader(scan(ChessScanner(), paths, chosen)), chosen)
+
+
+def read_chess(paths: Paths, **options: Any) -> Dataset:
+    """A plain Dataset of `id` and the shards' own keys."""
+    chosen = shared_by_datasets(options)
+    return as_dataset(ChessReader(scan(ChessScanner(), paths, chosen)), chosen)

@@ -1,0 +1,61 @@
+"""Neural recordings from several sessions."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from raydata_loaders.engine.opening import as_dataset, scan
+from raydata_loaders.files.listing import Paths
+from raydata_loaders.loader import Loader, from_reader
+from raydata_loaders.options import Options, shared, shared_by_datasets
+from raydata_loaders.sources.memory import spill_sessions
+from raydata_loaders.sources.sessions import AXES, SessionReader, SessionScanner
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+Sessions = Paths | Sequence[Any] | Mapping[str, Any]
+
+
+def _reader(paths: Any, key: str | Sequence[str] | None, axes: Sequence[str | None], options: Options) -> SessionReader:
+    if hasattr(paths, "shape"):
+        paths = [paths]
+    if isinstance(paths, list | tuple) and paths and not isinstance(paths[0], str | os.PathLike):
+        paths = dict(enumerate(paths))
+    names = list(map(str, paths)) if isinstance(paths, Mapping) else None
+    scanner = SessionScanner(key, axes, names)
+    table = scan(scanner, paths if names is None else spill_sessions(paths, options), options)
+    if nans := table.index.about["counts"].get("nan_values"):
+        warnings.warn(
+            f"{table.places.base}: {nans:,} values are NaN, and batches keep them. Mask them in the loss.",
+            stacklevel=3,
+        )
+    return SessionReader(table)
+
+
+def session_loader(
+    paths: Sessions,
+    key: str | Sequence[str] | None = None,
+    axes: Sequence[str | None] = AXES,
+    batch_size: int | None = None,
+    **options: Any,
+) -> Loader:
+    """Trials of recording sessions, from files or from a list or dict of arrays. A batch is of one session.
+
+    A batch has `data` `[B, time, neurons]` float32, `session` `[B]` and `trial` `[B]`, and is a whole
+    session if `batch_size` is None. `key` picks the array in each file; a list of keys gives aligned arrays
+    under their own names. `axes` names the stored axes. See `Loader` for the shared keywords.
+    """
+    chosen = shared(options, batch_size=batch_size)
+    return from_reader(_reader(paths, key, axes, chosen), chosen)
+
+
+def read_sessions(
+    paths: Sessions, key: str | Sequence[str] | None = None, axes: Sequence[str | None] = AXES, **options: Any
+) -> Dataset:
+    """A plain Dataset of `id`, `data` `[time, neurons]`, `session` and `trial`."""
+    chosen = shared_by_datasets(options)
+    return as_dataset(_reader(paths, key, axes, chosen), chosen)
