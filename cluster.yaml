@@ -1,0 +1,70 @@
+# A Ray cluster on AWS: `ray up cluster.yaml`, from the root of this repository.
+# It passes Ray's schema check, and has not been launched in a cloud. See docs/clusters.md.
+cluster_name: raydata-loaders
+max_workers: 20
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: rayproject/ray:2.61.0-py311-gpu
+  head_image: rayproject/ray:2.61.0-py311-cpu
+  container_name: ray
+  pull_before_run: true
+
+head_node_type: head
+
+# A data task asks for a CPU, and only the preprocessing nodes offer any to Ray. A trainer asks for a GPU
+# alone, so it has all the cores of its node to itself.
+available_node_types:
+  head:
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.xlarge
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 200, VolumeType: gp3}
+  preprocessing:
+    min_workers: 1
+    max_workers: 16
+    resources: {CPU: 16}
+    docker:
+      worker_image: rayproject/ray:2.61.0-py311-cpu
+    node_config:
+      InstanceType: c6i.4xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      # Workers need a profile that may read the data and write the cache. Ray creates this one for the head.
+      IamInstanceProfile: &profile {Name: ray-autoscaler-v1}
+      BlockDeviceMappings: *disk
+  training:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 0, GPU: 4}
+    node_config:
+      InstanceType: g5.12xlarge
+      IamInstanceProfile: *profile
+      BlockDeviceMappings: *disk
+
+file_mounts:
+  /tmp/raydata-loaders: .
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [.gitignore]
+
+# From a copy, because the mount may not be writable and a build writes beside its source.
+setup_commands:
+  - rm -rf ~/raydata-loaders && cp -r /tmp/raydata-loaders ~/raydata-loaders
+  - cd ~/raydata-loaders && pip install -c requirements.txt ".[all]"
+
+head_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --head --port=6379 --object-manager-port=8076 --autoscaling-config=~/ray_bootstrap_config.yaml
+
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076

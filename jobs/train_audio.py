@@ -1,0 +1,53 @@
+"""Train a small speaker-conditioned mel autoencoder, and validate it on held-out speakers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+import raydata_loaders as rl
+from jobs import training
+
+
+class Autoencoder(nn.Module):
+    """The encoder normalises the voice away, and the decoder is told the speaker.
+
+    Held-out speakers rule out a learnt table. So the speaker is a given embedding, or else the crop's own
+    mean spectrum.
+    """
+
+    def __init__(self, n_mels: int, speaker_size: int, width: int = 64, code: int = 8) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(
+            nn.Conv1d(n_mels, width, 5, padding=2), nn.GELU(), nn.Conv1d(width, code, 1), nn.InstanceNorm1d(code)
+        )
+        self.speaker, self.content = nn.Linear(speaker_size, width), nn.Conv1d(code, width, 5, padding=2)
+        self.decoder = nn.Sequential(nn.GELU(), nn.Conv1d(width, n_mels, 5, padding=2))
+
+    def forward(self, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        mel, frames = batch["mel"].transpose(1, 2), batch["length"].clamp(min=1)
+        real = torch.arange(mel.shape[2], device=mel.device) < batch["length"][:, None]
+        voice = batch.get("speaker_embedding", (mel * real[:, None]).sum(2) / frames[:, None]).flatten(1)
+        rebuilt = self.decoder(self.content(self.encoder(mel)) + self.speaker(voice)[:, :, None])
+        return {"loss": ((rebuilt - mel).abs().mean(1) * real).sum(1) / frames}
+
+
+def main() -> None:
+    parser = training.flags(__doc__, batch_size=16)
+    parser.add_argument("--len-crop", type=int, default=128, help="frames in a crop")
+    parser.add_argument("--speaker-embeddings", help="a .pt, .npz or .json file with a vector for each speaker")
+    args = parser.parse_args()
+    options = training.loader_options(args)
+    loader = rl.audio_loader(
+        args.data, args.len_crop, speaker_embeddings=args.speaker_embeddings, scale=3, shift=6, **options
+    )
+    example = loader.batch(0)
+    n_mels = example["mel"].shape[2]
+    speaker_size = example["speaker_embedding"][0].numel() if args.speaker_embeddings else n_mels
+    training.fit(args, lambda: Autoencoder(n_mels, speaker_size), *loader.split([0.85, 0.15], by="speaker"))
+
+
+if __name__ == "__main__":
+    training.run(main)

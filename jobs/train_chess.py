@@ -1,0 +1,42 @@
+"""Train a small network to tell a position's legal moves and its game's result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+import raydata_loaders as rl
+from jobs import training
+
+
+class ChessModel(nn.Module):
+    def __init__(self, inputs: int, moves: int, width: int = 64) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.Flatten(), nn.Linear(inputs, width), nn.ReLU())
+        self.moves, self.value = nn.Linear(width, moves), nn.Linear(width, 1)
+
+    def forward(self, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        hidden, legal = self.body(batch["all_inps"].float()), batch["all_outs"].flatten(1).float()
+        policy = nn.functional.cross_entropy(
+            self.moves(hidden), legal / legal.sum(1, True).clamp(min=1e-9), reduction="none"
+        )
+        value = (self.value(hidden).tanh().flatten() - batch["all_vals"].flatten()) ** 2
+        return {"loss": policy + value, "value_error": value}
+
+
+def main() -> None:
+    args = training.flags(__doc__, batch_size=256).parse_args()
+    loader = rl.chess_loader(args.data, **training.loader_options(args))
+    example = loader.batch(0)
+    if missing := {"all_inps", "all_outs", "all_vals"} - set(example):
+        raise rl.LoaderError(f"The shards lack {sorted(missing)}. Make them with jobs.pgn_to_shards.")
+    inputs, moves = example["all_inps"][0].numel(), example["all_outs"][0].numel()
+    # Positions of one game are alike and lie in one shard, so whole shards are held out where possible.
+    parts = loader.split([0.95, 0.05], by="file" if loader.stats()["files"] >= 10 else None)
+    training.fit(args, lambda: ChessModel(inputs, moves), *parts)
+
+
+if __name__ == "__main__":
+    training.run(main)

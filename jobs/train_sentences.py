@@ -1,0 +1,54 @@
+"""Train a small sentence classifier, with exact distributed validation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+import raydata_loaders as rl
+from jobs import training
+
+
+class Classifier(nn.Module):
+    """The mean of a sentence's word vectors, and a linear layer."""
+
+    def __init__(self, words: int, classes: int, text: str, label: str, width: int = 32) -> None:
+        super().__init__()
+        self.text, self.label = text, label
+        self.words, self.head = nn.Embedding(words, width, padding_idx=0), nn.Linear(width, classes)
+        self.words.weight.data.mul_(0.1)
+
+    def forward(self, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        mean = self.words(batch[self.text]).sum(1) / batch[f"{self.text}_lengths"].clamp(min=1)[:, None]
+        logits, label = self.head(mean), batch[self.label]
+        return {
+            "loss": nn.functional.cross_entropy(logits, label, reduction="none"),
+            "accuracy": logits.argmax(1) == label,
+        }
+
+
+def main() -> None:
+    parser = training.flags(__doc__, batch_size=32)
+    parser.add_argument("--valid", help="a validation corpus; if not given, a tenth of the data")
+    parser.add_argument("--text", default="text", help="the text column")
+    parser.add_argument("--label", default="label", help="the label column")
+    parser.add_argument("--names", nargs="+", help="the columns of a file with no header")
+    parser.add_argument("--classes", type=int, default=2, help="how many classes there are, if the labels are numbers")
+    args = parser.parse_args()
+    options = {"text": args.text, "columns": args.label, "names": args.names, **training.loader_options(args)}
+    options |= {"bucket_order": args.text, "bucket_structure": [8], "sync_buckets": 8}
+    train = rl.sentence_loader(args.data, tokenizer={"lowercase": True, "min_count": 2}, **options)
+    if train.vocab is None:
+        raise rl.LoaderError(f"The column {args.text!r} holds token ids, and this job needs text.")
+    words, classes = len(train.vocab), len(train.labels.get(args.label, range(args.classes)))
+    if args.valid:
+        valid = rl.sentence_loader(args.valid, vocab=train.vocab, labels=train.labels, **options)
+    else:
+        train, valid = train.split([0.9, 0.1])
+    training.fit(args, lambda: Classifier(words, classes, args.text, args.label), train, valid)
+
+
+if __name__ == "__main__":
+    training.run(main)

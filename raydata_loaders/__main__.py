@@ -1,0 +1,3 @@
+from raydata_loaders.cli.main import main
+
+main()

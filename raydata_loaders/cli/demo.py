@@ -1,0 +1,73 @@
+"""The demo: a small byte model on two Ray Train workers."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sysconfig
+import tempfile
+import time
+from typing import Any
+
+import ray.train.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from raydata_loaders.cli.recognise import recognise
+from raydata_loaders.loader import Loader
+
+_WORKERS = 2
+_SEEN = 8  # The model looks at this many bytes before the target.
+
+
+def _train(loader: Loader, steps: int) -> Any:
+    torch.manual_seed(0)
+    layers = [nn.Embedding(256, 24), nn.Flatten(), nn.Linear(24 * _SEEN, 256), nn.GELU(), nn.Linear(256, 256)]
+    model = ray.train.torch.prepare_model(nn.Sequential(*layers))
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    totals, since = torch.zeros(2), time.perf_counter()
+    for taken, batch in enumerate(itertools.islice(loader.iter_torch_batches(repeat=True), steps), 1):
+        # Positions before the window's start wrap around to its end, which is masked.
+        before = (batch["position"][:, None] + torch.arange(-_SEEN, 0)) % batch["source"].shape[1]
+        losses = nn.functional.cross_entropy(
+            model(batch["source"].gather(1, before)), batch["target"][:, 0], reduction="none"
+        )
+        total, count = (losses * batch["valid"]).sum(), batch["valid"].sum()
+        optimizer.zero_grad()
+        (total / count.clamp(min=1)).backward()
+        optimizer.step()
+        totals += torch.stack([total.detach(), count])
+        if taken % max(1, steps // 10) == 0:
+            dist.all_reduce(totals)
+            if dist.get_rank() == 0:
+                rate = totals[1] / (time.perf_counter() - since)
+                print(f"step {taken:>5}  loss {totals[0] / totals[1]:.3f}  {rate:>7,.0f} samples/s")
+            totals, since = torch.zeros(2), time.perf_counter()
+    ranks: list[Any] = [None] * _WORKERS
+    dist.all_gather_object(ranks, loader.stats())
+    return ranks
+
+
+def demo(data: str | None, steps: int, cache_dir: str | None) -> None:
+    # Keep the start-up notes of torch and Ray Train out from between the results.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
+    path = data or f"{sysconfig.get_path('stdlib')}/*.py"
+    guess = recognise(
+        path, "bytes", {"context_size": 64, "batch_size": 128, "normalize": False, "cache_dir": cache_dir}
+    )
+    loader = guess.load()
+    print(f"{guess.shown()}: {loader.stats()['files']:,} files, {loader.num_samples:,} windows", flush=True)
+    with tempfile.TemporaryDirectory() as storage:
+        result: Any = ray.train.torch.TorchTrainer(
+            lambda: _train(loader, steps),
+            scaling_config=ray.train.ScalingConfig(num_workers=_WORKERS, resources_per_worker={"CPU": 0.5}),
+            run_config=ray.train.RunConfig(storage_path=storage, logging_config=ray.train.LoggingConfig("WARNING")),  # type: ignore[call-arg]
+        ).fit()
+    time.sleep(0.5)  # The workers' last lines are still on their way here.
+    for rank, stats in enumerate(result.return_value):
+        print(
+            f"rank {rank}: {stats['steps_delivered']:,} steps, {stats['samples_delivered']:,} samples, "
+            f"{stats['wait_seconds']:.1f} s waiting for data"
+        )

@@ -1,0 +1,139 @@
+"""`raydata-loaders`: its commands and their flags."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import raydata_loaders
+from raydata_loaders.cli import recognise, report
+from raydata_loaders.errors import LoaderError
+from raydata_loaders.options import shared
+from raydata_loaders.preparing import prepare
+from raydata_loaders.store import cache
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def _count(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("raydata-loaders", description="Reproducible PyTorch data loaders on Ray Data.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {raydata_loaders.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        sub.set_defaults(run=run)
+        sub.add_argument("--cache-dir", metavar="DIR", help="the cache (default: ~/.cache/raydata_loaders)")
+        return sub
+
+    def data_flags(sub: argparse.ArgumentParser, engine: str | None) -> None:
+        sub.add_argument("path", metavar="PATH", help="a file, folder, glob, URI or store")
+        sub.add_argument("--recipe", choices=list(recognise.RECIPES), help="the kind of data (default: recognise it)")
+        sub.add_argument(
+            "--set",
+            action="append",
+            type=_keyword,
+            default=[],
+            metavar="NAME=VALUE",
+            help="a keyword of the recipe, as in --set text=question --set \"columns=['label']\"",
+        )
+        default = engine or "ray for over 1 GB, else inline"
+        sub.add_argument("--engine", choices=("ray", "inline"), default=engine, help=f"default: {default}")
+
+    demo = command("demo", _demo, "train a small byte model on two workers")
+    demo.add_argument("data", nargs="?", metavar="FOLDER", help="files to train on (default: Python's own library)")
+    demo.add_argument("--steps", type=_count, default=1500, help="steps for each worker (default: 1500)")
+
+    inspect = command("inspect", _inspect, "show what some data holds, and the Python line that loads it")
+    data_flags(inspect, None)
+    inspect.add_argument("--batch-size", type=_count, metavar="N", help="samples in a batch, for each rank")
+    inspect.add_argument("--world-size", type=_count, default=1, metavar="N", help="ranks to count steps for")
+    inspect.add_argument("--batch", type=int, metavar="K", help="list the samples of step K, on each rank")
+    inspect.add_argument("--epoch", type=int, default=0, metavar="E", help="the epoch for --batch and --plot")
+    inspect.add_argument("--plot", metavar="OUT.png", help="draw a batch: the first, or rank 0's at step K")
+    inspect.add_argument("--json", action="store_true", help="print JSON, for scripts")
+
+    store = command("prepare", _prepare, "preprocess once on the cluster, into a store that the same recipe opens")
+    data_flags(store, "ray")
+    store.add_argument("out", metavar="OUT", help="a new folder or URI, or an earlier store to bring up to date")
+    store.add_argument("--shuffle", action="store_true", help="store the rows shuffled, for use with shuffle_run")
+
+    command("cache", _cache, "list or clear the cache").add_argument("action", choices=("list", "clear"))
+    return parser
+
+
+def _keywords(args: argparse.Namespace) -> dict[str, Any]:
+    return dict(args.set) | ({"cache_dir": args.cache_dir} if args.cache_dir else {})
+
+
+def _demo(args: argparse.Namespace) -> None:
+    from raydata_loaders.cli.demo import demo
+
+    demo(args.data, args.steps, args.cache_dir)
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    keywords = _keywords(args) | ({"batch_size": args.batch_size} if args.batch_size else {})
+    guess = recognise.recognise(args.path, args.recipe, keywords)
+    if guess.recipe == "pgn":
+        found = report.of_games(guess)
+    else:
+        loader = guess.load(**{"on_error": "skip", "max_errors": None, "engine": args.engine or guess.engine})
+        found = report.of_loader(guess, loader, args.world_size, args.batch, args.epoch)
+        if args.plot:
+            from raydata_loaders.cli.plot import plot
+
+            plot(guess.recipe, loader, loader.batch((args.batch or 0) * args.world_size, args.epoch), args.plot)
+    print(json.dumps(found, indent=1) if args.json else report.render(found))
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    guess = recognise.recognise(args.path, args.recipe, _keywords(args))
+    done = prepare(guess.load(engine=args.engine), args.out, shuffle=args.shuffle)
+    print(
+        f"{done['samples']:,} samples in {done['shards']:,} shards, {report.size(done['bytes'])}; "
+        f"{done['written']:,} shards written now. Load it with:\n  {guess.line(args.out)}"
+    )
+
+
+def _cache(args: argparse.Namespace) -> None:
+    options = shared({"cache_dir": args.cache_dir})
+    entries = cache.entries(options)
+    for folder, about, size in entries:
+        if args.action == "clear":
+            folder.delete_folder()
+        print(f"{report.size(size):>10}  {about.get('recipe', '?'):<10} {about.get('path', '?')}")
+    total = report.size(sum(size for _, _, size in entries))
+    print(f"{total:>10}  {'cleared from' if args.action == 'clear' else 'in'} {cache.cache_root(options)}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    try:
+        args.run(args)
+        sys.stdout.flush()
+    except (LoaderError, TypeError) as error:  # A wrong --set is a TypeError.
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

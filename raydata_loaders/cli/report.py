@@ -1,0 +1,171 @@
+"""What `inspect` finds, as JSON-able values and as text."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from raydata_loaders.cli.recognise import Guess
+from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.loader import Loader
+from raydata_loaders.plan.batches import Plan
+from raydata_loaders.plan.buckets import Buckets, by_budget
+from raydata_loaders.transforms.padding import Rectangles
+
+_SAMPLED = 1_000_000  # Lengths and padding of larger data are estimated from this many samples.
+_BINS = 10
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:,.{int(unit != 'B')}f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def _histogram(lengths: np.ndarray, unit: str) -> dict[str, Any]:
+    low, high = int(lengths.min()), int(lengths.max())
+    width = -(-(high - low + 1) // _BINS)
+    counts = np.bincount((lengths - low) // width).tolist()
+    bins = [
+        {"from": low + at * width, "to": min(high, low + (at + 1) * width - 1), "samples": n}
+        for at, n in enumerate(counts)
+    ]
+    return {"unit": unit, "min": low, "median": float(np.median(lengths)), "max": high, "histogram": bins}
+
+
+def _padding(lengths: np.ndarray, buckets: Buckets) -> float:
+    plan = Plan(buckets.sizes, buckets.rows, seed=0, shuffle=True)
+    places, sizes = plan.batches(0, np.arange(plan.num_batches))
+    padded = Rectangles.around(lengths[places if buckets.order is None else buckets.order[places]], sizes).starts[-1]
+    return round(1 - float(lengths.sum()) / padded, 4) if padded else 0.0
+
+
+def _step(loader: Loader, step: int, world_size: int, epoch: int) -> list[dict[str, Any]]:
+    steps = loader._steps(world_size)
+    if not 0 <= step < steps:
+        raise LoaderError(f"There is no step {step}: an epoch has {steps:,}, counted from 0.")
+    samples = []
+    for k in range(step * world_size, min((step + 1) * world_size, loader._plan.num_batches)):
+        batch = loader.batch(k, epoch)
+        for row, sample in enumerate(batch["id"].tolist()):
+            scalars = {name: values[row].tolist() for name, values in batch.items() if values[row].numel() == 1}
+            shown = {name: value for name, value in scalars.items() if not isinstance(value, complex)}
+            samples.append({"rank": k % world_size, "id": sample, **loader.locate(sample), **shown})
+            if (text := loader._reader.preview(batch, row)) is not None:
+                samples[-1]["preview"] = text
+    return samples
+
+
+def of_loader(guess: Guess, loader: Loader, world_size: int, step: int | None, epoch: int) -> dict[str, Any]:
+    reader, stats = loader._reader, loader.stats()
+    index = reader.table.index
+    ids = np.arange(0, loader.num_samples, -(-loader.num_samples // _SAMPLED))
+    batch = loader.batch(0, epoch)
+    batch_size = loader._options.batch_size
+    found = {
+        "path": guess.shown(),
+        "recipe": guess.recipe,
+        "prepared": reader.table.prepared,
+        "files": int(np.count_nonzero(np.diff(index.starts))),
+        "bytes": int(index.arrays["sizes"][np.diff(index.starts) > 0].sum()),
+        "samples": loader.num_samples,
+        "keys": {
+            name: {"shape": list(t.shape), "dtype": str(t.dtype).removeprefix("torch.")} for name, t in batch.items()
+        },
+        "batch_size": batch_size,
+        "world_size": world_size,
+        "steps": loader._steps(world_size),
+        "counts": stats["counts"],
+        "bad": [item._asdict() for item in index.skipped],
+        "tables": {name: dict(Counter(values).most_common()) for name, values in reader.classes(ids).items()},
+        "python": guess.line(**({"on_error": "skip"} if stats["skipped"] else {})),
+    }
+    if len(stats["skipped"]) > 100:
+        found["python"] = guess.line(on_error="skip", max_errors=len(stats["skipped"]))
+    if measured := reader.lengths(ids):
+        unit, lengths = measured
+        found["lengths"] = _histogram(lengths, unit)
+        if guess.recipe in ("sentences", "audio") and batch_size:
+            budget = max(int(lengths.max()), round(batch_size * float(lengths.mean())), 1)
+            found["padding"] = {
+                "without_buckets": _padding(lengths, Buckets(None, np.array([len(lengths)]), np.array([batch_size]))),
+                "with_buckets": _padding(lengths, by_budget(lengths, budget)),
+                "using": f"max_tokens={budget}"
+                if guess.recipe == "sentences"
+                else f"len_crop=None, max_frames={budget}",
+            }
+    if guess.recipe == "sentences" and loader.vocab:
+        found["vocabulary"] = len(loader.vocab)
+    if guess.recipe == "sessions":
+        found["sessions"] = {session.name: list(session.shape) for session in loader.sessions}
+    if step is not None:
+        found["batch"] = _step(loader, step, world_size, epoch)
+    return found
+
+
+def of_games(guess: Guess) -> dict[str, Any]:
+    assert guess.listing is not None
+    sizes = [
+        stat.size for name, stat in zip(guess.listing.names, guess.listing.stats, strict=True) if ".pgn" in name.lower()
+    ]
+    return {
+        "path": guess.shown(),
+        "recipe": "pgn",
+        "files": len(sizes),
+        "bytes": sum(sizes),
+        "convert": f"python -m jobs.pgn_to_shards {shlex.quote(guess.shown())} shards",
+        "python": "rl.chess_loader('shards', batch_size=256)",
+    }
+
+
+def render(found: dict[str, Any]) -> str:
+    store = ", a prepared store" if found.get("prepared") else ""
+    lines = [f"{found['path']}: {found['recipe']}{store}", f"  files      {found['files']:,} ({size(found['bytes'])})"]
+    if "convert" in found:
+        lines += ["", "Games become shards first. In a checkout of raydata-loaders, run:", f"  {found['convert']}"]
+    else:
+        lines += _contents(found)
+    return "\n".join([*lines, "", "Load it with:", "  import raydata_loaders as rl", f"  loader = {found['python']}"])
+
+
+def _contents(found: dict[str, Any]) -> list[str]:
+    lines = [
+        f"  samples    {found['samples']:,}",
+        f"  steps      {found['steps']:,} an epoch, at batch size {found['batch_size']} "
+        f"and world size {found['world_size']}",
+    ]
+    if "vocabulary" in found:
+        lines.append(f"  vocabulary {found['vocabulary']:,} tokens")
+    if padding := found.get("padding"):
+        lines.append(
+            f"  padding    {padding['without_buckets']:.1%} of whole samples without buckets, "
+            f"{padding['with_buckets']:.1%} with {padding['using']}"
+        )
+    lines += [f"  counted    {count:,} {name.replace('_', ' ')}" for name, count in found["counts"].items()]
+    lines += ["", "First batch:"]
+    lines += [f"  {name:<20} {key['dtype']:<8} {key['shape']}" for name, key in found["keys"].items()]
+    if lengths := found.get("lengths"):
+        lines += ["", f"Length in {lengths['unit']}, median {lengths['median']:g}:"]
+        most = max(item["samples"] for item in lengths["histogram"])
+        for item in lengths["histogram"]:
+            bar = "#" * -(-30 * item["samples"] // most)
+            lines.append(f"  {item['from']:>7,} - {item['to']:<7,} {item['samples']:>9,} {bar}")
+    for name, table in found["tables"].items():
+        lines += ["", f"{name} ({len(table):,}):", "  " + some([f"{k} ({n:,})" for k, n in table.items()], 12)]
+    if sessions := found.get("sessions"):
+        lines += ["", "Sessions [trials, time, neurons]:", "  " + some([f"{k} {v}" for k, v in sessions.items()], 20)]
+    if found["bad"]:
+        lines += ["", f"Bad ({len(found['bad']):,}; --json lists all):"]
+        lines += [
+            f"  {', '.join(filter(None, (b['file'], b['place'])))}: {b['reason']}. {b['fix']}."
+            for b in found["bad"][:20]
+        ]
+    if "batch" in found:
+        lines += ["", "Samples of the step:"]
+        lines += ["  " + "  ".join(f"{name}={value!r}" for name, value in sample.items()) for sample in found["batch"]]
+    return lines
