@@ -24,7 +24,7 @@ lint: setup
 	$(BIN)/mypy
 
 .venv/peers: .venv/installed benchmarks/requirements.txt
-	$(BIN)/pip install --quiet -c requirements.txt -r benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --no-deps -r benchmarks/requirements.txt
 	touch $@
 
 bench: setup $(if $(PEERS),.venv/peers)

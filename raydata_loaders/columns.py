@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raydata_loaders import buffers
+
 _CHECK_BYTES = 1 << 20  # Work on this much at a time, so that several passes stay in the CPU's cache.
 
 
@@ -78,6 +80,8 @@ def groups(keys: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """Each distinct value of non-negative `keys`, with the places that hold it."""
     if not len(keys):
         return []
+    if keys.min() == keys.max():
+        return [(int(keys[0]), np.arange(len(keys)))]
     # NumPy sorts 16-bit keys by radix, several times faster.
     order = np.argsort(keys.astype(np.uint16) if keys.max() < 1 << 16 else keys, kind="stable")
     cuts = np.flatnonzero(np.diff(keys[order])) + 1
@@ -129,17 +133,19 @@ def _bit_table(dtype: str) -> np.ndarray:
 def widen(values: np.ndarray, coding: Coding) -> np.ndarray:
     """A new, writable array of final values."""
     dtype = carrier(coding.dtype)
-    if coding.codec == "plain":
-        return values.astype(dtype, order="C")
-    if coding.codec == "bytes":
-        out = values.astype(dtype)
-        out *= 1 / 2048
-        out += 0.5
+    out = buffers.empty((len(values), *(coding.shape or values.shape[1:])), dtype)
+    if coding.codec in ("plain", "bytes"):
+        np.copyto(out, values, casting="unsafe")
+        if coding.codec == "bytes":
+            out *= 1 / 2048
+            out += 0.5
         return out
     width = math.prod(coding.shape)
-    if coding.codec == "bits":
-        out = _bit_table(coding.dtype).take(values, axis=0, mode="wrap").reshape(len(values), -1)[:, :width]
-    else:
+    if coding.codec == "mask":
         marks = values[:, -dtype.itemsize :].copy().view(f"u{dtype.itemsize}")
-        out = (np.unpackbits(values, axis=1, count=width) * marks).view(dtype)
-    return np.ascontiguousarray(out).reshape(len(values), *coding.shape)
+        np.multiply(np.unpackbits(values, axis=1, count=width), marks, out=out.reshape(-1, width).view(marks.dtype))
+    elif width % 8:
+        np.multiply(np.unpackbits(values, axis=1, count=width), _one(coding.dtype), out=out.reshape(-1, width))
+    else:
+        _bit_table(coding.dtype).take(values, axis=0, mode="wrap", out=out.reshape(*values.shape, 8))
+    return out

@@ -22,7 +22,7 @@ from raydata_loaders.errors import LoaderError, some
 
 FEEDER_SEGMENTS = 1000  # Ray Data keeps a little of every Dataset, so a feeder retires after this many.
 _ATTEMPTS = 3
-_SEGMENT_BYTES = 1 << 30
+_SEGMENT_BYTES = 384 << 20  # for each task that runs at once. The less is in flight, the sooner its memory is warm.
 
 _run_directly = ray.remote(max_retries=0, scheduling_strategy="SPREAD")(run_call)
 
@@ -126,7 +126,7 @@ class Dispatcher:
                 while len(pending) <= (0 if wary else ahead):
                     start = pending[-1].stops[-1] if pending else done
                     parallel, store = self._capacity.share()
-                    size = min(_SEGMENT_BYTES, store // (3 * (ahead + 1)))
+                    size = min(_SEGMENT_BYTES * parallel, store // (3 * (ahead + 1)))
                     tasks = work.segment(start, done, Room(parallel, wary_units if wary else sys.maxsize, size))
                     if not tasks:
                         break

@@ -10,6 +10,7 @@ import functools
 import logging
 import pickle
 import queue
+import threading
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,8 +38,11 @@ class Feeder:
         context.execution_options = ray.data.ExecutionOptions(preserve_order=True)
         context.max_errored_blocks = 0
         context.enable_progress_bars = False
+        context.memory_usage_poll_interval_s = None  # It walks the page tables of all mapped files.
         context.print_on_execution_start = False
         context.execution_no_progress_timeout_s = -1
+        self._turn = threading.Condition()
+        self._launched = self._oldest = 0
         self._held: dict[int, list[Any]] = {}
         self._ids: queue.LifoQueue[str] = queue.LifoQueue()
         for _ in range(THREADS):
@@ -55,19 +59,34 @@ class Feeder:
         """
         from raydata_loaders.engine.datasets import from_functions
 
-        held = self._held[number] = []
-        for read in list(self._held):
-            if read < oldest:
-                self._held.pop(read, None)
+        with self._turn:
+            self._oldest = max(self._oldest, oldest)
+            self._held = {key: refs for key, refs in self._held.items() if key >= self._oldest}
+            held = self._held[number] = []
+            self._turn.notify_all()
+            # Each starts when the one before is half done. With two at work no CPU waits for a scheduler, and
+            # with more, all would finish late.
+            self._turn.wait_for(lambda: number <= max(self._launched + 1, self._oldest))
         name = self._ids.get()
         try:
+            if number < self._oldest:
+                return
+            if len(calls) <= settings["concurrency"]:
+                self._let_next_start(number)
             # Ray would retry a crashing task for ever. After one retry, the dispatcher takes over.
-            dataset = from_functions(
-                "Segment", [functools.partial(run_call, call) for call in calls], max_retries=1, **settings
-            )
+            makers = [functools.partial(run_call, call) for call in calls]
+            dataset = from_functions("Segment", makers, max_retries=1, **settings)
             internals.reuse_id(dataset, name)
             for ref in internals.block_refs(dataset):
                 held.append(ref)
+                if 2 * len(held) >= len(calls) - settings["concurrency"]:
+                    self._let_next_start(number)
                 yield [ref]
         finally:
+            self._let_next_start(number)
             self._ids.put(name)
+
+    def _let_next_start(self, number: int) -> None:
+        with self._turn:
+            self._launched = max(self._launched, number)
+            self._turn.notify_all()

@@ -22,7 +22,7 @@ class Aim(NamedTuple):
 
 
 # A task costs Ray about 20 ms and a segment 100 ms, however small they are.
-ON_RAY = Aim(0.5, 48 << 20, 8)
+ON_RAY = Aim(0.5, 64 << 20, 8)
 INLINE = Aim(0.05, 4 << 20, 1)
 _MOST_STEPS = 8192
 
@@ -47,10 +47,14 @@ class Pacer:
     ) -> None:
         self._maker, self._shipped, self._schedule, self._aim = maker, shipped, schedule, aim
         self._steps = self._seconds = self._bytes = 0.0
+        self._segments = 0
 
     def measure(self, block: Block) -> None:
-        # Sums that fade, in which a large block outweighs the small first ones and their start-up costs.
-        self._steps = self._steps / 2 + len(block.sizes)
+        # Sums that fade. A worker's first block includes its imports, so a much cheaper one overrules the past.
+        steps = len(block.sizes)
+        if 2 * block.seconds * self._steps < self._seconds * steps:
+            self._seconds = self._steps * block.seconds / steps
+        self._steps = self._steps / 2 + steps
         self._seconds = self._seconds / 2 + block.seconds
         self._bytes = self._bytes / 2 + block.nbytes
 
@@ -68,7 +72,8 @@ class Pacer:
             per_task = self._steps * min(self._aim.seconds / (self._seconds + 1e-9), size / (self._bytes + 1))
             per_task = max(1, min(int(per_task), _MOST_STEPS))
             # Growing with what has been consumed keeps the first batches close together, and a peek cheap.
-            total = min(per_task * room.parallel * self._aim.waves, max(32, 8 * start), room.units)
+            waves = min(self._aim.waves, max(1, self._segments - 6))
+            total = min(per_task * room.parallel * waves, max(32, 8 * start), room.units)
             total = min(total, max(1, int(room.size * self._steps / (self._bytes + 1))))
         else:
             per_task, total = 1, int(start == done)
@@ -80,6 +85,7 @@ class Pacer:
             -(-total // per_task),
             min(total, room.parallel) if self._seconds * total > 0.1 * self._steps else 1,
         )
+        self._segments += 1
         stops = [start + total * (at + 1) // count for at in range(count)]
         return [
             Task(stop, functools.partial(run_steps, self._shipped, self._schedule, first, stop))

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from raydata_loaders.engine import pacing
 from raydata_loaders.engine.blocks import Block, BlockMaker
 from raydata_loaders.engine.feeder import THREADS
-from raydata_loaders.engine.pacing import INLINE, ON_RAY, Pacer
 from raydata_loaders.engine.wire import Failure
 from raydata_loaders.engine.work import Room, Work
 from raydata_loaders.errors import LoaderError, Skipped, enforce_budget
@@ -39,7 +39,7 @@ class Tally:
 def _inline(work: Work) -> Iterator[Any]:
     done = 0
     while True:
-        for task in work.segment(done, done, Room(1, sys.maxsize, 2 * INLINE.size)):
+        for task in work.segment(done, done, Room(1, sys.maxsize, 2 * pacing.INLINE.size)):
             yield task.call()
             done = task.stop
 
@@ -68,12 +68,12 @@ class Stream:
         self.step = 0
 
         if options.engine == "inline":
-            self._pacer = Pacer(maker, maker, schedule, INLINE)
+            self._pacer = pacing.Pacer(maker, maker, schedule, pacing.INLINE)
             self._results = _inline(self._pacer)
         else:
             from raydata_loaders.engine.dispatch import Dispatcher
 
-            self._pacer = Pacer(maker, _shipped(maker), schedule, ON_RAY)
+            self._pacer = pacing.Pacer(maker, _shipped(maker), schedule, pacing.ON_RAY)
             if old and old._dispatcher and old._dispatcher.connected and old.schedule.world_size == schedule.world_size:
                 self._dispatcher, old._dispatcher = old._dispatcher, None
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterator
@@ -63,17 +64,12 @@ class Delivery:
         tensors = [moved] if len(spans) == 1 else [moved[span].clone() for span in spans]
         return [tensor.reshape(shape) for tensor, shape in zip(tensors, shapes, strict=True)] if shapes else tensors
 
+    def _column(self, block: Block, column: Column) -> Iterator[torch.Tensor]:
+        count, edges = len(block.sizes), block.edges(column).tolist()
+        step = max(1, min(256, _CHUNK_BYTES * count // max(1, column.wide_bytes)))
+        chunks = (self._tensors(column, edges[first : first + step + 1], first) for first in range(0, count, step))
+        return itertools.chain.from_iterable(chunks)
+
     def batches(self, block: Block) -> Iterator[dict[str, torch.Tensor]]:
-        count, names = len(block.sizes), list(block.columns)
-        edges = [block.edges(column).tolist() for column in block.columns.values()]
-        wide_bytes = sum(column.wide_bytes for column in block.columns.values())
-        step = max(1, min(256, _CHUNK_BYTES * count // wide_bytes))
-        for first in range(0, count, step):
-            columns = [
-                self._tensors(column, cuts[first : first + step + 1], first)
-                for column, cuts in zip(block.columns.values(), edges, strict=True)
-            ]
-            for tensors in zip(*columns, strict=True):
-                yield dict(zip(names, tensors, strict=True))
-            # Freed before the next is made, the same warm memory serves again.
-            del columns, tensors
+        columns = [self._column(block, column) for column in block.columns.values()]
+        return (dict(zip(block.columns, tensors, strict=True)) for tensors in zip(*columns, strict=True))

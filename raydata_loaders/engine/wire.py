@@ -89,7 +89,9 @@ def run_packed(call: Callable[[], Any]) -> pa.Table:
 
 def unpack(block: pa.Table) -> Any:
     """The result, whose large arrays are read-only views of the block, or else the task's exception."""
-    head, *buffers = (column[0].as_buffer() for column in block.columns)
+    cells = [column.chunk(0) for column in block.columns]
+    # Taking a cell as a scalar would copy it.
+    head, *buffers = (cell.buffers()[2][: np.frombuffer(cell.buffers()[1], np.int64)[1]] for cell in cells)
     result = pickle.loads(head, buffers=buffers)
     if isinstance(result, Failure):
         raise result.exception()

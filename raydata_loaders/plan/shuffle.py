@@ -5,6 +5,7 @@ Stored loader states and pre-shuffled stores depend on these exact values.
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -19,13 +20,18 @@ _HALF = np.uint64(32)
 def permute(places: np.ndarray, size: int, key: int, inverse: bool = False) -> np.ndarray:
     """The values at `places` of the permutation of `range(size)` that `key` picks: int64."""
     if size <= _SMALL:
-        table = np.argsort(hashes(key, np.arange(size)), kind="stable")
-        return (np.argsort(table) if inverse else table)[places]
+        return _table(size, key, inverse)[places]
     out = _feistel(places, size, key, inverse)
     # The network permutes a slightly larger grid. Walking on from a value outside ends inside.
     while len(outside := np.flatnonzero(out >= size)):
         out[outside] = _feistel(out[outside], size, key, inverse)
     return out
+
+
+@functools.lru_cache(maxsize=256)
+def _table(size: int, key: int, inverse: bool) -> np.ndarray:
+    table = np.argsort(hashes(key, np.arange(size)), kind="stable")
+    return np.argsort(table) if inverse else table
 
 
 def _feistel(values: np.ndarray, size: int, key: int, inverse: bool) -> np.ndarray:

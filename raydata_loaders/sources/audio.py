@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from raydata_loaders import buffers
 from raydata_loaders.columns import Column, Ragged, bounds
 from raydata_loaders.errors import BadData, LoaderError, Skipped
 from raydata_loaders.files.listing import composed
@@ -204,7 +205,7 @@ class AudioReader(Reader):
         if len_crop is not None:
             starts, lengths = draw_crops(lengths, len_crop, request.draws("crop"))
         self.table.limits.check_batch(int((boxes.widths * sizes).max()) * self._n_mels * 4)
-        mel = np.empty((boxes.starts[-1], self._n_mels), np.float32)
+        mel = buffers.empty((boxes.starts[-1], self._n_mels), np.float32)
         bad = self._fill(ids, starts, lengths, mel, boxes.starts[:-1], request.gather)
         for at in np.flatnonzero(lengths < np.diff(boxes.starts)):
             pad_with_minimum(mel[boxes.starts[at] : boxes.starts[at + 1]], lengths[at])

@@ -82,11 +82,16 @@ def _sound(file: File) -> Iterator[Any]:
 
 
 def _decode(sound: Any, start: int, stop: int, run_up: int) -> np.ndarray:
-    """Mono float32. One call does it all, because soundfile seeks between calls, which upsets MP3."""
+    """Mono float32. It reads once, to the end of what is wanted, so `sound` is spent afterwards."""
     first = max(0, start - run_up)
     if first:
         sound.seek(first)
-    data = sound.read(stop - first, dtype="float32")[start - first :]
+    # After each read soundfile seeks to where it already is, which costs FLAC a search and upsets MP3.
+    sound.seekable = lambda: False
+    if sound.subtype == "PCM_16":  # The same values, and NumPy scales them faster than libsndfile.
+        data = sound.read(stop - first, dtype="int16")[start - first :] * np.float32(1 / 32768)
+    else:
+        data = sound.read(stop - first, dtype="float32")[start - first :]
     return data if data.ndim == 1 else data.mean(axis=1)
 
 

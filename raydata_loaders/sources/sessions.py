@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import posixpath
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raydata_loaders import buffers
 from raydata_loaders.columns import Coding, Column, bounds, groups
 from raydata_loaders.errors import BadData, LoaderError, some
 from raydata_loaders.index import FileRef, Span, Stored
@@ -159,6 +161,7 @@ class SessionReader(Reader):
     def _shapes(self, session: int) -> dict[str, list[int]]:
         return dict(self.table.meta["sessions"][session]["shapes"])
 
+    @functools.cached_property
     def _starts(self) -> np.ndarray:
         """The first id of each session. A skipped file is none."""
         return np.unique(self.table.index.starts)
@@ -182,13 +185,13 @@ class SessionReader(Reader):
         return {"trial": row}
 
     def buckets(self, ids: np.ndarray | None, batch_size: int | None) -> Buckets:
-        buckets = by_range(self._starts(), ids, batch_size)
-        sizes = np.diff(self._starts() if ids is None else np.searchsorted(ids, self._starts()))
+        buckets = by_range(self._starts, ids, batch_size)
+        sizes = np.diff(self._starts if ids is None else np.searchsorted(ids, self._starts))
         self.table.limits.check_batch(int((np.minimum(sizes, batch_size or sizes) * self._row_bytes()).max()))
         return buckets
 
     def _labels(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        starts = self._starts()
+        starts = self._starts
         session = np.searchsorted(starts, ids, side="right") - 1
         return {"session": session, "trial": ids - starts[session]}
 
@@ -200,7 +203,7 @@ class SessionReader(Reader):
                 (rows, *self._shapes(s)[key][1:]) for rows, s in zip(request.sizes.tolist(), sessions, strict=True)
             ]
             edges = bounds([math.prod(shape) for shape in shapes])
-            flat = np.empty(edges[-1], request.gather.stored_dtype(key, request.ids))
+            flat = buffers.empty(edges[-1:].tolist(), request.gather.stored_dtype(key, request.ids))
             for at, ids in enumerate(np.split(request.ids, bounds(request.sizes)[1:-1])):
                 request.gather.rows(key, ids, flat[edges[at] : edges[at + 1]].reshape(shapes[at]))
             columns[key] = Column.flat(flat, shapes, "float32")

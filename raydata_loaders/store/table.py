@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from raydata_loaders import buffers
 from raydata_loaders.columns import Coding, Column, Ragged, bounds, carrier, groups, ranges, widen
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.location import Location
@@ -22,6 +22,8 @@ from raydata_loaders.store.cache import Arrays, Cache
 
 _RECHECK_SECONDS = 60
 _CHECK_SECONDS = 0.05
+_WIDE_ROW_BYTES = 1 << 13  # From here on, copying rows one by one beats copying them twice.
+_STEP_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -118,14 +120,17 @@ class Gatherer:
 
     def __init__(self, table: Table, ranged: bool) -> None:
         self._table, self._ranged = table, ranged
+        self._located: tuple[np.ndarray | None, list[Any]] = (None, [])
         self._maps: dict[FileRef, np.ndarray] = {}
 
-    def _parts(self, name: str, slots: np.ndarray) -> Iterator[tuple[Stored, np.ndarray, np.ndarray]]:
-        """For each part in use: its column, which of `slots` it holds, and their rows in it."""
+    def _parts(self, name: str, ids: np.ndarray) -> list[tuple[Stored, np.ndarray, np.ndarray]]:
+        """For each part in use: its column, which of `ids` it holds, and their rows in it."""
         index = self._table.index
-        starts = index.arrays["part_starts"]
-        for number, at in groups(np.searchsorted(starts, slots, side="right") - 1):
-            yield index.part(number).columns[name], at, slots[at] - starts[number]
+        if self._located[0] is not ids:  # Every column of a batch asks about the same ids.
+            slots, starts = self._table.slots(ids), index.arrays["part_starts"]
+            numbers = np.searchsorted(starts, slots, side="right") - 1
+            self._located = ids, [(index.part(part), at, slots[at] - starts[part]) for part, at in groups(numbers)]
+        return [(part.columns[name], at, rows) for part, at, rows in self._located[1]]
 
     def _fetch(self, span: Span, starts: np.ndarray, counts: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
         """An array that holds the wanted rows of `span`, and where each run starts in it."""
@@ -138,27 +143,30 @@ class Gatherer:
 
     def stored_dtype(self, name: str, ids: np.ndarray) -> np.dtype:
         """The narrowest dtype that holds these samples of a column that is stored plain."""
-        return np.result_type(*{stored.values.dtype for stored, _, _ in self._parts(name, self._table.slots(ids))})
+        return np.result_type(*{stored.values.dtype for stored, _, _ in self._parts(name, ids)})
 
     def rows(self, name: str, ids: np.ndarray, out: np.ndarray | None = None) -> Column:
         """`[N, ...]`, still narrow if all the parts in use are narrowed alike."""
-        parts = list(self._parts(name, self._table.slots(ids)))
+        parts = self._parts(name, ids)
         alike = len({(stored.coding, stored.values.dtype) for stored, _, _ in parts}) == 1
         span, coding, _ = parts[0][0]
         shape, dtype = span.shape[1:], np.dtype(span.dtype)
         if not alike:
             shape, dtype, coding = coding.shape or shape, carrier(coding.dtype), Coding(coding.dtype)
         if out is None:
-            out = np.empty((len(ids), *shape), dtype)
+            out = buffers.empty((len(ids), *shape), dtype)
         for stored, at, rows in parts:
             source, rows = self._fetch(stored.values, rows, 1)
             if len(parts) == 1 and out.dtype == source.dtype:
                 source.take(rows, axis=0, out=out, mode="clip")  # The default mode copies twice.
-                continue
-            step = max(1, (1 << 19) // max(1, out[0].nbytes))
-            for first in range(0, len(at), step):
-                picked = source.take(rows[first : first + step], axis=0)
-                out[at[first : first + step]] = picked if alike else widen(picked, stored.coding)
+            elif out[0].nbytes >= _WIDE_ROW_BYTES and stored.coding.codec == "plain":
+                for target, row in zip(at.tolist(), rows.tolist(), strict=True):
+                    out[target] = source[row]
+            else:
+                step = max(1, _STEP_BYTES // max(1, out[0].nbytes))
+                for first in range(0, len(at), step):
+                    picked = source.take(rows[first : first + step], axis=0)
+                    out[at[first : first + step]] = picked if alike else widen(picked, stored.coding)
         return Column(out, coding)
 
     def copy(
@@ -171,9 +179,8 @@ class Gatherer:
         to: np.ndarray,
     ) -> None:
         """From each ragged sample, copy `counts` items that follow the first `skip` into `out` at `to`."""
-        slots = self._table.slots(ids)
-        first = self._table.index.arrays[f"sample/{name}/start"][slots] + skip
-        for stored, at, _ in self._parts(name, slots):
+        first = self._table.light(f"{name}/start", ids) + skip
+        for stored, at, _ in self._parts(name, ids):
             source, starts = self._fetch(stored.values, first[at], counts[at])
             if out.ndim == 1:
                 out[ranges(to[at], counts[at])] = source[ranges(starts, counts[at])]
@@ -182,7 +189,7 @@ class Gatherer:
                     out[target : target + size] = source[start : start + size]
 
     def whole(self, name: str, ids: np.ndarray) -> Column | Ragged:
-        stored = next(self._parts(name, self._table.slots(ids[:1])))[0]
+        stored = self._parts(name, ids)[0][0]
         if stored.offsets is None:
             return self.rows(name, ids)
         lengths = self._table.light(f"{name}/length", ids)

@@ -88,6 +88,7 @@ class Spectrogram:
         self._margin = 512  # for the resampler
         if f.highpass_hz:
             self._sos = self._signal.butter(f.highpass_order, f.highpass_hz, "high", fs=f.sample_rate, output="sos")
+            self._responses: dict[int, np.ndarray] = {}
             self._rest = self._signal.sosfilt_zi(self._sos)
             # The filter rings for longer at a lower cutoff or a higher order. The defaults get 4,096.
             ringing = f.sample_rate / f.highpass_hz * max(f.highpass_order, 5)
@@ -100,6 +101,25 @@ class Spectrogram:
         for _ in range(2):
             x = self._signal.sosfilt(self._sos, x, zi=self._rest * x[0])[0][::-1]
         return x[edge : len(x) - edge]
+
+    def _highpass_inside(self, x: np.ndarray) -> np.ndarray:
+        """The same filter as a product of spectra, at a third of the cost, for all of `x` but its margins."""
+        # Four overlapping rows, because SciPy transforms that many at once with vector instructions.
+        margin, inner = self._margin, len(x) - 2 * self._margin
+        step = -(-inner // 4)
+        size = self._fft.next_fast_len(step + 2 * margin, real=True)
+        rows = np.zeros((4, size), np.float32)
+        for at, row in enumerate(rows):
+            piece = x[at * step : at * step + size]
+            row[: len(piece)] = piece
+        if size not in self._responses:
+            if len(self._responses) > 64:
+                self._responses.clear()
+            response = self._signal.sosfreqz(self._sos, 2 * np.pi * np.fft.rfftfreq(size))[1]
+            self._responses[size] = np.abs(response).astype(np.float32) ** 2
+        spectrum = self._fft.rfft(rows)
+        spectrum *= self._responses[size]
+        return self._fft.irfft(spectrum, size, overwrite_x=True)[:, margin : margin + step].reshape(-1)[:inner]
 
     def fill(
         self, out: np.ndarray, first: int, read: Callable[[int, int], np.ndarray], samples: int, rate: int
@@ -120,14 +140,16 @@ class Spectrogram:
         origin = ticks * (f.sample_rate // common)
         stop = min(samples, -(-(end + self._margin) * rate // f.sample_rate))
         x = resample(read(ticks * (rate // common), stop), rate, f)
-        if f.highpass_hz:
-            x = self._highpass(x)
-        x = x[begin - origin : end - origin].astype(np.float32)
+        if f.highpass_hz and self._margin <= begin and end + self._margin <= total:
+            x = self._highpass_inside(x[begin - origin - self._margin : end - origin + self._margin])
+        else:
+            x = (self._highpass(x) if f.highpass_hz else x)[begin - origin : end - origin].astype(np.float32)
         x *= f.gain
         phase = begin % _DITHER_PERIOD
         head = self._noise[phase : phase + len(x)]
         x[: len(head)] += head
-        x[len(head) :] += np.resize(self._noise, len(x) - len(head))
+        for at in range(len(head), len(x), _DITHER_PERIOD):
+            x[at : at + _DITHER_PERIOD] += self._noise[: len(x) - at]
         before, after = max(0, -low), max(0, high - total)
         if before or after:
             x = np.pad(x, (before, after), mode="reflect")

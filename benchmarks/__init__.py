@@ -1,0 +1,1 @@
+"""Speed, scale and endurance. `python -m benchmarks --help` lists them."""

@@ -1,0 +1,28 @@
+"""Run a benchmark, print its figures, and save them in the scratch folder."""
+
+import argparse
+import json
+from pathlib import Path
+
+from benchmarks import endurance, scale, speed
+from benchmarks.workloads import WORKLOADS
+
+SUITES = {"speed": speed.run, "scale": scale.run, "endurance": endurance.run}
+
+parser = argparse.ArgumentParser(
+    "benchmarks", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+)
+parser.add_argument("suite", nargs="?", choices=list(SUITES), default="speed")
+parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS), help="speed and scale")
+parser.add_argument("--only", default="", help="speed and endurance: run only what has this in its label")
+parser.add_argument("--repeats", type=int, default=3, help="speed: alternating repeats")
+parser.add_argument("--seconds", type=float, default=4, help="to time a peer; ours on Ray gets 3 times as long")
+parser.add_argument("--pause", type=float, default=20, help="endurance: seconds for which the trainer pauses")
+parser.add_argument("--audio", type=Path, help="a folder of 16 kHz FLAC files, in place of synthetic clips")
+parser.add_argument("--scratch", type=Path, default=Path(".bench"), help="for about 25 GB of files")
+args = parser.parse_args()
+args.scratch = args.scratch.resolve()
+results = SUITES[args.suite](args)
+(args.scratch / f"{args.suite}.json").write_text(json.dumps(results, indent=1))
+if args.suite == "speed":
+    speed.chart(results, args.scratch / "speed.png")
