@@ -40,7 +40,7 @@ def _numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "biuf"
 
 
-def _stacked(name: str, items: Sequence[Array]) -> Array:
+def _stacked(items: Sequence[Array]) -> Array:
     """The elements of a struct array, a cell array or a list, along a new first axis."""
     first = items[0].shape
 
@@ -48,7 +48,7 @@ def _stacked(name: str, items: Sequence[Array]) -> Array:
         for number, item in enumerate(items):
             if item.shape != first:
                 raise BadData(
-                    f"element {number + 1} of {name} has shape {list(item.shape)}, but the first has {list(first)}",
+                    f"its trial {number + 1} has shape {list(item.shape)}, but the first has {list(first)}",
                     "Crop or pad the trials of a session to one size",
                 )
         return np.stack([item.read(at[1:]) for item in items[at[0]]])
@@ -60,7 +60,7 @@ def _stacked(name: str, items: Sequence[Array]) -> Array:
 def _gathered(name: str, elements: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
     """For each array that all `elements` have, the stack of them."""
     shared = [key for key in (elements[0] if elements else ()) if all(key in element for element in elements)]
-    return {name + key: _stacked(name + key, [element[key] for element in elements]) for key in shared}
+    return {name + key: _stacked([element[key] for element in elements]) for key in shared}
 
 
 def _npy(path: str) -> dict[str, Array]:

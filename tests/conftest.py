@@ -1,0 +1,55 @@
+"""Every test gets a cache of its own, and Ray stays on loopback with a scratch home."""
+
+import atexit
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+# Before Ray is imported. A head node asks for cloud metadata unless the home has this file.
+_scratch = tempfile.mkdtemp(prefix="rl", dir="/tmp")  # Short, as Ray puts sockets in it.
+atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
+Path(_scratch, "ray_bootstrap_config.yaml").write_text("{}")
+for _name in ("RAY_ADDRESS", "RANK", "WORLD_SIZE", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE"):
+    os.environ.pop(_name, None)
+os.environ.update(
+    HOME=_scratch,
+    RAY_TMPDIR=_scratch,
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S="0",
+    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    AWS_EC2_METADATA_DISABLED="true",
+    PYTHONPATH=str(ROOT),
+)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("RAYDATA_LOADERS_CACHE", str(folder))
+    monkeypatch.setenv("RAYDATA_LOADERS_STAGING", str(tmp_path_factory.mktemp("staging")))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """The embedded Ray, for the tests of one module."""
+    import ray
+    import ray.train.torch
+
+    from raydata_loaders.engine.cluster import connect
+
+    connect()
+    yield
+    ray.shutdown()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("cluster") is not None)

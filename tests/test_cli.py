@@ -1,0 +1,69 @@
+import json
+
+import matplotlib.image
+import pytest
+
+import raydata_loaders as rl
+from raydata_loaders.cli.main import main
+from tests import inputs
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        main(list(map(str, arguments)))
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("recipe", inputs.RECIPES)
+def test_inspect_recognises_raw_data_and_stores_and_its_line_loads_them(recipe, cli, tmp_path):
+    raw = inputs.RECIPES[recipe][0](tmp_path / "raw", *([[900, 2000]] if recipe == "bytes" else []))
+    assert "written now" in cli("prepare", raw, tmp_path / "store", "--engine", "inline")
+    for path in (raw, tmp_path / "store"):
+        arguments = ["inspect", path, "--batch-size", 2, "--world-size", 2, "--batch", 1]
+        found = json.loads(cli(*arguments, "--json", "--plot", tmp_path / "batch.png"))
+        assert (found["recipe"], found["prepared"], found["bad"]) == (recipe, path != raw, [])
+        loader = eval(found["python"][:-1] + ", engine='inline')", {"rl": rl})
+        assert found["samples"] == loader.num_samples and found["steps"] == -(-len(loader) // 2)
+        assert [sample["id"] for sample in found["batch"]] == [*loader.batch(2)["id"], *loader.batch(3)["id"]]
+        assert found["python"] in cli(*arguments) and matplotlib.image.imread(tmp_path / "batch.png").std() > 0.05
+
+
+def test_inspect_finds_columns_labels_lengths_padding_and_bad_lines(cli, tmp_path):
+    rows = "".join(f"{at};{text};{label}\n" for at, (text, label) in enumerate(inputs.sentences(400)))
+    path = inputs.write(tmp_path / "a.csv", f"Survey\nn;Review;Sentiment\n{rows}oops\n")
+    found = json.loads(cli("inspect", path, "--json"))
+    assert found["python"].endswith("text='Review', columns=['Sentiment'], on_error='skip')")
+    assert found["tables"] == {"Sentiment": {"pos": 200, "neg": 200}} and found["bad"][0]["place"] == "line 403"
+    assert sum(item["samples"] for item in found["lengths"]["histogram"]) == 400
+    assert found["padding"]["with_buckets"] < 0.2 < 0.4 < found["padding"]["without_buckets"]
+    assert "names=['text', 'label']" in cli("inspect", inputs.write(tmp_path / "b.tsv", "a b\t1\nc d\t0\n"))
+    assert "jobs.pgn_to_shards" in cli("inspect", inputs.write(tmp_path / "c.pgn", "1. e4 *"))
+
+
+def test_errors_have_no_traceback(cli, tmp_path):
+    path = inputs.write(tmp_path / "a.txt", "one\n")
+    for arguments in (
+        [tmp_path / "nope"],
+        [path, "--set", "shufle=1"],
+        [path, "--batch", 9],
+        [path, "--recipe", "chess"],
+    ):
+        with pytest.raises(SystemExit, match="^error: "):
+            cli("inspect", *arguments)
+
+
+def test_version_and_help(capsys):
+    for flag, text in (("--version", rl.__version__), ("--help", "inspect")):
+        with pytest.raises(SystemExit, match="0"):
+            main([flag])
+        assert text in capsys.readouterr().out
+
+
+def test_the_cache_is_listed_and_cleared_and_nothing_else_is(cli, tmp_path, cache):
+    mine = inputs.write(cache / "mine.txt", "keep")
+    cli("inspect", inputs.byte_files(tmp_path))
+    assert str(tmp_path) in cli("cache", "list") and str(tmp_path) in cli("cache", "clear")
+    assert str(tmp_path) not in cli("cache", "list") and mine.exists() and not list(cache.rglob("*.arrow"))

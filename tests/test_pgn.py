@@ -1,0 +1,69 @@
+import io
+import json
+import random
+
+import chess.pgn
+import pytest
+import torch
+
+import raydata_loaders as rl
+from jobs.pgn_to_shards import pgn_to_shards
+from tests import inputs
+
+LEFT_OUT = {
+    "variant": '[Variant "Crazyhouse"]\n[Result "1-0"]\n\n1. e4 1-0',
+    "error": '[Result "1-0"]\n\n1. e4 e4 1-0',
+    "null move": '[Result "1-0"]\n\n1. e4 -- 2. d4 1-0',
+    "no result": '[Result "*"]\n\n1. e4 *',
+    "no moves": '[Result "0-1"]\n\n0-1',
+}
+
+
+def games(count):
+    rng, texts = random.Random(0), []
+    for _ in range(count):
+        board = chess.Board()
+        for _ in range(rng.randint(1, 14)):
+            if not board.is_game_over():
+                board.push(rng.choice(list(board.legal_moves)))
+        game = chess.pgn.Game.from_board(board)
+        game.headers.update(White="Hübner", Result=rng.choice(["1-0", "0-1", "1/2-1/2"]))
+        texts.append(str(game))
+    return texts
+
+
+def rows(folder):
+    return rl.chess_loader(folder, 10_000, shuffle=False, engine="inline").batch(0)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "end"), [("latin-1", "\r\n"), ("utf-8-sig", "\n"), ("utf-16", "\n"), ("utf-8", "\r")]
+)
+def test_positions_equal_python_chess_however_the_file_is_split(encoding, end, tmp_path):
+    kept = [
+        *games(8),
+        '[FEN "7k/8/8/8/8/8/P7/K7 b - - 0 1"]\n[SetUp "1"]\n[Result "0-1"]\n\n1... Kg8 { a\n\n[note] } 0-1',
+    ]
+    text = "\n\n".join([*kept[:4], *LEFT_OUT.values(), *kept[4:]]).replace("\n", end)
+    path = inputs.write(tmp_path / "games.PGN", text.encode(encoding))
+    expected = []
+    for game in (chess.pgn.read_game(io.StringIO(each)) for each in kept):
+        for node in game.mainline():
+            board, planes, moves = node.parent.board(), torch.zeros(7, 64), torch.zeros(64, 64)
+            for square, piece in board.piece_map().items():
+                planes[piece.piece_type - 1, square], planes[6, square] = 1, float(piece.color == board.turn)
+            for move in board.legal_moves:
+                moves[move.from_square, move.to_square] = 1
+            value = {"1-0": 1, "0-1": -1, "1/2-1/2": 0}[game.headers["Result"]] * (1 if board.turn else -1)
+            expected.append(torch.cat([planes.flatten(), moves.flatten(), torch.tensor([value])]))
+    for piece_bytes in (1 << 20, 97):
+        out = tmp_path / str(piece_bytes)
+        summary = pgn_to_shards([str(path)], str(out), 20, piece_bytes, "inline")
+        assert summary == json.loads((out / "data_stats.json").read_text())
+        assert (summary["games"], summary["left_out"]) == (9, dict.fromkeys(LEFT_OUT, 1))
+        found = rows(out)
+        assert torch.equal(
+            torch.cat([found["all_inps"], found["all_outs"], found["all_vals"][:, None]], 1), torch.stack(expected)
+        )
+    with pytest.raises(rl.LoaderError, match="not empty"):
+        pgn_to_shards([str(path)], str(out), 20, 97, "inline")

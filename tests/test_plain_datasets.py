@@ -1,0 +1,86 @@
+"""`read_*`, the transforms and `collate`, with Ray's own iterator."""
+
+import numpy as np
+import pytest
+import ray.train.torch
+import torch
+
+import raydata_loaders as rl
+from tests import inputs
+from tests.streams import by_id, same
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+def rows(dataset, **options):
+    batches = dataset.iter_torch_batches(**{"batch_size": 5, **options})
+    return by_id({"valid": torch.ones_like(batch["id"], dtype=torch.bool), **batch} for batch in batches)
+
+
+def assert_rows(found, loader, keys):
+    for one, other in zip(found, by_id(loader), strict=True):
+        assert same({key: one[key] for key in keys}, {key: other[key] for key in keys})
+
+
+def test_masking_is_pinned_to_a_loaders_draws_or_else_fresh(tmp_path):
+    windows = rl.read_bytes(inputs.byte_files(tmp_path), context_size=16)
+    loader = rl.byte_loader(tmp_path, 16, 4, seed=3, engine="inline")
+    pinned = rows(windows.map_batches(rl.transforms.CutAndMask(seed=3, epoch=2)))
+    assert_rows(pinned, loader.iter_torch_batches(epoch=2), ["id", "source", "target", "position"])
+    fresh = windows.map_batches(rl.transforms.CutAndMask())
+    assert [row["position"] for row in rows(fresh)] != [row["position"] for row in rows(fresh)]
+    with pytest.raises(TypeError, match="shuffle"):
+        rl.read_bytes(tmp_path, 16, shuffle=True)
+
+
+def test_chess_rows(tmp_path):
+    found = rows(rl.read_chess(inputs.chess_shards(tmp_path)))
+    assert_rows(found, rl.chess_loader(tmp_path, 4, engine="inline"), ["all_inps", "all_outs", "all_vals"])
+
+
+@pytest.mark.parametrize(("prepared", "batch_size"), [(False, None), (False, 1), (True, 3)])
+def test_audio_transforms_give_a_loaders_crops(prepared, batch_size, tmp_path):
+    loader = rl.audio_loader(inputs.clips(tmp_path / "raw"), 24, scale=2, shift=1, engine="inline")
+    rl.prepare(loader, tmp_path / "store")
+    dataset = rl.read_audio(tmp_path / ("store" if prepared else "raw"))
+    for transform in (rl.transforms.LogMel(), rl.transforms.Crop(24, seed=0, epoch=0), rl.transforms.Normalize(2, 1)):
+        dataset = dataset.map_batches(transform, batch_size=batch_size)
+    found = rows(dataset)
+    assert_rows(found, loader.iter_torch_batches(epoch=0), ["start", "length", "speaker"])
+    assert all(
+        (a["mel"] - b["mel"]).abs().mean() < 0.002
+        for a, b in zip(found, by_id(loader.iter_torch_batches(epoch=0)), strict=True)
+    )
+
+
+@pytest.mark.parametrize("batch_size", [1, 4, 20])
+def test_ragged_recordings_collate_the_same_at_any_size(batch_size, tmp_path):
+    found = rows(rl.read_sessions(inputs.recordings(tmp_path)), batch_size=batch_size, collate_fn=rl.collate)
+    for one, other in zip(found, by_id(rl.session_loader(tmp_path, engine="inline")), strict=True):
+        time, neurons = other["data"].shape
+        assert torch.equal(one["data"][:time, :neurons], other["data"]) and one["data"].sum() == other["data"].sum()
+        assert (one["session"], one["trial"]) == (other["session"], other["trial"])
+
+
+def test_bucketing_and_collate_under_torch_trainer_keep_every_row_and_cut_padding(tmp_path):
+    dataset = rl.read_sentences(inputs.corpus(tmp_path / "raw", 1024), columns="label")
+    loader = rl.sentence_loader(tmp_path / "raw", 16, columns="label", engine="inline")
+
+    def loop():
+        batches = ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=16, collate_fn=rl.collate)
+        everyone = [None, None]
+        torch.distributed.all_gather_object(everyone, [{k: v.numpy() for k, v in b.items()} for b in batches])
+        return sum(everyone, [])
+
+    result = ray.train.torch.TorchTrainer(
+        loop,
+        datasets={"train": dataset.map_batches(rl.transforms.Bucket("text", 16), batch_size=256)},
+        scaling_config=ray.train.ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.25}),
+        run_config=ray.train.RunConfig(storage_path=str(tmp_path / "runs")),
+    ).fit()
+    batches = [{k: torch.tensor(v) for k, v in {**b, "valid": b["id"] >= 0}.items()} for b in result.return_value]
+    for one, other in zip(by_id(batches), by_id(loader), strict=True):
+        assert np.array_equal(np.trim_zeros(one["text"].numpy()), np.trim_zeros(other["text"].numpy()))
+        assert (one["label"], one["text_lengths"]) == (other["label"], other["text_lengths"])
+    padding = 1 - sum(b["text_lengths"].sum() for b in batches) / sum(b["text"].numel() for b in batches)
+    assert padding < 0.15 < 0.4 < loader.stats()["padding_share"]
