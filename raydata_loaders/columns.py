@@ -145,7 +145,8 @@ def widen(values: np.ndarray, coding: Coding) -> np.ndarray:
         marks = values[:, -dtype.itemsize :].copy().view(f"u{dtype.itemsize}")
         np.multiply(np.unpackbits(values, axis=1, count=width), marks, out=out.reshape(-1, width).view(marks.dtype))
     elif width % 8:
-        np.multiply(np.unpackbits(values, axis=1, count=width), _one(coding.dtype), out=out.reshape(-1, width))
+        bits = np.unpackbits(values, axis=1, count=width)
+        np.multiply(bits, _one(coding.dtype), out=out.reshape(-1, width), casting="unsafe")
     else:
         _bit_table(coding.dtype).take(values, axis=0, mode="wrap", out=out.reshape(*values.shape, 8))
     return out

@@ -54,6 +54,7 @@ class Loader:
 
     batch_sampler = None  # PyTorch Lightning looks for it.
     _handed: tuple[Schedule, int] | None
+    _seeks = 0
 
     def __init__(
         self,
@@ -65,8 +66,8 @@ class Loader:
         **options: Any,
     ) -> None:
         chosen = shared(options, batch_size=batch_size)
-        if batch_size is None and max_tokens is None:
-            raise TypeError("Loader() needs batch_size= or max_tokens=")
+        if (batch_size is None) == (max_tokens is None):
+            raise TypeError("Loader() needs either batch_size= or max_tokens=")
         max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens)
         self._set_up(CustomReader(scan(CustomScanner(source), paths, chosen), source, max_tokens), chosen)
 
@@ -158,9 +159,11 @@ class Loader:
         if stream is None or not stream.continues(schedule, delivery):
             stream = Stream(self._maker(), schedule, delivery, self._options, stream)
         skipped, steps, step = self._reader.table.index.skipped, None if repeat else schedule.first_steps, 0
-        self._world_size, self._handed = world_size, (schedule, 0)
+        self._world_size, self._handed, seeks = world_size, (schedule, 0), self._seeks
         try:
             while step != steps:
+                if self._seeks != seeks:
+                    raise LoaderError("The loader's position was set during this iteration. Start a new one.")
                 batch = stream.next(self._tally, skipped)
                 step += 1
                 self._handed = (schedule, step)
@@ -171,7 +174,8 @@ class Loader:
         finally:
             if step != steps:
                 stream.close()
-        self._move(Position(start.epoch + 1, 0))
+        if self._seeks == seeks:
+            self._move(Position(start.epoch + 1, 0))
 
     def _maker(self) -> BlockMaker:
         return BlockMaker(self._reader, self._selection, self._options, self._maps)
@@ -208,6 +212,7 @@ class Loader:
         """Move to the top of `epoch`, unless that is the current one."""
         if whole("epoch", epoch, 0) != self._start.epoch:
             self._move(Position(int(epoch), 0))
+            self._seeks += 1
 
     @property
     def sampler(self) -> Loader:
@@ -222,6 +227,7 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Move to a saved position, at any world size. State from other data or options is refused."""
         self._move(states.load(state, self._fingerprint, self._plan.num_batches))
+        self._seeks += 1
 
     # Looking
 

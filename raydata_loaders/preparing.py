@@ -38,6 +38,8 @@ class _Shard(NamedTuple):
 def _plan(reader: Reader, shuffled: dict[str, Any] | None, shard_bytes: int) -> Iterator[_Shard]:
     index, costs = reader.table.index, reader.stored_bytes()
     common = [manifest.VERSION, index.about["recipe"], index.about["options"], reader.stored_with(), shuffled]
+    # Files in another place may have the same names, sizes and times, and other contents.
+    common += [str(reader.table.places.base), reader.table.places.base.endpoint]
     counts = np.diff(index.starts).tolist()
     inputs = {number: [*index.file(number)[:3], count] for number, count in enumerate(counts) if count}
 

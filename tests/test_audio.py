@@ -193,3 +193,27 @@ def test_whole_clips_fit_max_frames_and_a_split_keeps_speakers_whole(tmp_path):
     assert sorted(ids(valid)) in ([0, 1, 2], [3, 4, 5], [6, 7, 8]) and train.num_samples == 6
     with pytest.raises(rl.LoaderError, match="4.flac: its length, 60, is over max_frames=50"):
         load(tmp_path, None, max_frames=50)
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "spoil"),
+    [
+        ("a.ogg", None, lambda data: data[: len(data) // 2]),
+        ("a.ogg", None, lambda data: data[: len(data) // 3] + data[len(data) // 2 :]),
+        ("a.ogg", None, lambda data: data * 2),
+        ("a.mp3", None, lambda data: data * 2),
+        ("a.wav", "RF64", lambda data: data[: len(data) // 2]),
+        ("a.sph", "NIST", lambda data: data[: len(data) // 2]),
+    ],
+)
+def test_a_clip_that_would_load_only_in_part_is_named(name, form, spoil, tmp_path):
+    path = inputs.clip(tmp_path / name, 10, format=form)
+    assert load(path, None).batch(0)["length"] == 626
+    with pytest.raises(rl.LoaderError, match=name):
+        load(inputs.write(path, spoil(path.read_bytes())))
+
+
+def test_transposed_mels_are_refused_when_n_mels_is_given(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros((80, 300), np.float32))
+    with pytest.raises(rl.LoaderError, match="a.npy: .*Transpose"):
+        load(tmp_path, features={"n_mels": 80})

@@ -49,6 +49,7 @@ def test_arrays_lists_and_other_dtypes_keep_their_form(zipped, tmp_path):
     shard = {
         "all_vals": torch.arange(5),
         "planes": torch.rand(5, 3, 8, 8) < 0.5,
+        "legal": torch.rand(5, 1858) < 0.1,
         "half": torch.rand(5, 40).bfloat16(),
         "half_mask": (torch.rand(5, 41) < 0.5).bfloat16(),
         "array": torch.rand(5, 2).double(),

@@ -40,6 +40,9 @@ def test_inspect_finds_columns_labels_lengths_padding_and_bad_lines(cli, tmp_pat
     assert sum(item["samples"] for item in found["lengths"]["histogram"]) == 400
     assert found["padding"]["with_buckets"] < 0.2 < 0.4 < found["padding"]["without_buckets"]
     assert "names=['text', 'label']" in cli("inspect", inputs.write(tmp_path / "b.tsv", "a b\t1\nc d\t0\n"))
+    assert "names=['label', 'text']" in cli(
+        "inspect", inputs.write(tmp_path / "d.tsv", "ham\ta b\nspam\tc d\nham\te f\n")
+    )
     assert "jobs.pgn_to_shards" in cli("inspect", inputs.write(tmp_path / "c.pgn", "1. e4 *"))
 
 

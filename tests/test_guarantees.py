@@ -35,7 +35,8 @@ def random_loader(kind, folder, rng, **options):
         return rl.audio_loader(inputs.clips(folder, min(count, 7)), None, max_frames=90, **options), min(count, 7)
     if kind == "source":
         inputs.write(folder / "a.num", "".join("7 " * rng.randint(1, 5) + "\n" for _ in range(count)))
-        return rl.Loader(inputs.Numbers(), folder, max_tokens=rng.choice([None, 9]), **options), count
+        budget = rng.choice([{}, {"max_tokens": 9, "batch_size": None}])
+        return rl.Loader(inputs.Numbers(), folder, **{**options, **budget}), count
     buckets = {"bucket_order": "text", "bucket_structure": [rng.choice([3, [4, 9]])]}
     extra = {"buckets": buckets, "budget": {"max_tokens": 40}, "synced": {**buckets, "sync_buckets": 3}}[kind]
     return rl.sentence_loader(inputs.corpus(folder, count, 1), **extra, **options), count
@@ -163,3 +164,13 @@ def test_neighbouring_seeds_and_epochs_share_neither_order_nor_draws(tmp_path):
     for one, other in itertools.combinations(batches, 2):
         assert (one["id"] == other["id"]).sum() < 8
         assert (one["position"][one["id"].argsort()] == other["position"][other["id"].argsort()]).sum() < 8
+
+
+def test_setting_the_position_inside_a_loop_is_never_undone(loader):
+    with pytest.raises(rl.LoaderError, match="Start a new one"):
+        for _ in loader:
+            loader.load_state_dict({**loader.state_dict(), "batches": 5})
+    assert loader.state_dict()["batches"] == 5
+    for step, _ in enumerate(loader, 6):
+        loader.set_epoch(7 if step == len(loader) else 0)
+    assert loader.epoch == 7

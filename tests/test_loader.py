@@ -1,5 +1,9 @@
 """The members of `Loader`, and a user's own `Source`."""
 
+import dataclasses
+import io
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -186,3 +190,35 @@ def test_the_batches_before_a_bad_one_are_delivered(tmp_path):
     with pytest.raises(rl.LoaderError, match="a.num, row 57"):
         seen.extend(loader)
     assert len(seen) == loader.state_dict()["batches"] == 28
+
+
+def test_an_error_that_does_not_come_again_is_still_raised(loader):
+    calls = itertools.count()
+    with pytest.raises(ZeroDivisionError):
+        list(loader.map_batches(lambda batch: {"x": batch["id"] * (1 // (next(calls) - 4))}))
+
+
+@dataclasses.dataclass(slots=True)
+class Pieces:
+    """It closes the file, and would lose a row that it was asked for twice."""
+
+    width: int
+
+    def scan(self, file):
+        return int(io.TextIOWrapper(file).read()) // self.width
+
+    def read(self, file, rows, draws):
+        with file:
+            by_row = dict(zip(rows, draws, strict=True))
+        return {"draw": np.array([by_row[row] for row in rows])}
+
+
+def test_an_ordinary_source_is_rescanned_when_its_settings_change_and_its_errors_name_the_file(tmp_path):
+    path = inputs.write(tmp_path / "a", "60")
+    coarse, fine = (rl.Loader(Pieces(width), path, 5, engine="inline") for width in (4, 2))
+    assert (coarse.num_samples, fine.num_samples) == (15, 30)
+    expected = [coarse.batch(k, epoch) for epoch in range(9) for k in range(3)]
+    assert_same(itertools.islice(coarse.iter_torch_batches(repeat=True), 27), expected)
+    with pytest.raises(ValueError) as caught:
+        rl.Loader(Pieces(2), inputs.write(path, "sixty"), 5, engine="inline")
+    assert str(path) in caught.value.__notes__[0]

@@ -123,6 +123,8 @@ def test_a_folder_that_is_not_a_store_is_never_written_to(tmp_path):
         with pytest.raises(rl.LoaderError, match="new or empty folder"):
             rl.prepare(loader, out)
     assert list(mine.parent.iterdir()) == [mine] and mine.read_text() == "{}"
+    mine.unlink()
+    assert rl.prepare(loader, mine.parent)["written"] == 1
 
 
 def test_two_at_once_leave_a_whole_store(tmp_path):
@@ -158,3 +160,11 @@ def test_killed_midway_it_opens_as_nothing_or_as_the_old_store_and_a_rerun_compl
     old = list(load("raw"))
     assert kill_midway(1) < 1500
     assert_same(load("out"), old)
+
+
+def test_other_files_with_the_same_names_sizes_and_times_are_not_taken_for_done(tmp_path):
+    for name in "ab":
+        os.utime(inputs.write(tmp_path / name / "x.txt", name * 100), (1, 1))
+        raw = rl.byte_loader(tmp_path / name, 16, 4, engine="inline")
+        rl.prepare(raw, tmp_path / "out")
+        assert_same(rl.byte_loader(tmp_path / "out", 16, 4, engine="inline"), raw)

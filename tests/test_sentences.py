@@ -127,6 +127,7 @@ def test_frozen_labels_number_validation_like_training_and_an_unknown_one_is_nam
         (["007", "7", "NA"], [0, 1, 2]),
         (["1,234", "5"], "decimal point or a thousands mark"),
         (["0.5", "NA"], "line 3"),
+        (["5", "10", "-", "1"], "mixed values"),
         (["1", "null"], "mixed values"),
         (["0.5", "0,5"], "mixed values"),
         (["1", " "], "line 3: it has no usable y"),
@@ -140,6 +141,12 @@ def test_labels_are_numbers_or_classes_and_doubt_is_an_error(cells, expected, tm
     else:
         values = load(path, columns="y", shuffle=False).batch(0)["y"]
         assert values.tolist() == expected and values.dtype == torch.tensor(expected).dtype
+
+
+def test_in_json_quoted_decimals_are_numbers_and_quoted_integers_are_classes(tmp_path):
+    path = inputs.write(tmp_path / "a.jsonl", '{"text": "a", "x": "0.5", "y": "7"}')
+    loader = load(path, columns=["x", "y"])
+    assert loader.batch(0)["x"].tolist() == [0.5] and loader.labels == {"y": ["7"]}
 
 
 def test_empty_text_keeps_its_row_and_is_counted_and_a_column_called_id_is_renamed(tmp_path):

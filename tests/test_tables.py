@@ -129,6 +129,9 @@ def test_text_that_is_not_utf8_names_the_offset_and_the_way_out(tmp_path):
         ("a.jsonl", '{"text": "\\ud800"}\n', "line 1: .*surrogate"),
         ("a.jsonl", '{"text": "a"}\n{"text": [1]}\n', "mixture"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON"),
+        ("a.csv", "text,n\na,1\ntext,n\nb,2\n", "line 3: it repeats the header"),
+        ("a.jsonl", '["a b", "pos"]\n', "line 1: .*names="),
+        ("a.csv.zst", "(\xb5/", "Unpack it"),
         ("a.txt.gz", gzip.compress(b"one two\n" * 99)[:-9], "cut short"),
     ],
 )
@@ -145,3 +148,15 @@ def test_bad_lines_count_against_max_errors(tmp_path):
     for cache_dir in (None, tmp_path / "fresh"):
         with pytest.raises(rl.LoaderError, match="max_errors=4"):
             load(path, on_error="skip", max_errors=4, cache_dir=cache_dir)
+
+
+def test_a_row_is_not_mistaken_for_the_header_or_a_comma_for_the_delimiter(tmp_path):
+    path = inputs.write(tmp_path / "a.csv", "text,type\n" + '"a\nb\nc",mail\n' * 5 + "d,text\ne,text\nf,image\n")
+    assert texts(load(path)) == ["a b c"] * 5 + ["d", "e", "f"]
+    with pytest.raises(rl.LoaderError, match="no column 'text', only 'message', 'type'"):
+        load(inputs.write(tmp_path / "b.csv", "message,type\nd,text\ne,text\nf,image\n"))
+    loader = load(
+        inputs.write(tmp_path / "c.csv", "good;0,5\nbad;1,25\n"), names=["text", "y"], columns="y", shuffle=False
+    )
+    assert loader.batch(0)["y"].tolist() == [0.5, 1.25]
+    assert texts(load(inputs.write(tmp_path / "d.txt", "Text\tlabel\na b\tpos\n"))) == ["a b"]

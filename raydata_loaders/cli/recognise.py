@@ -14,7 +14,7 @@ from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files import records
 from raydata_loaders.files.listing import File, Listing, list_files
 from raydata_loaders.files.location import is_uri, resolve
-from raydata_loaders.files.text import Text
+from raydata_loaders.files.text import Text, codec_name
 from raydata_loaders.loader import Loader
 from raydata_loaders.options import Limits
 from raydata_loaders.recipes.audio import audio_loader
@@ -111,10 +111,15 @@ def _columns(file: File, encoding: str | None) -> dict[str, Any]:
     if not rows:
         return {}
     keywords: dict[str, Any] = {}
-    numeric = [isinstance(cell, str) and labels.is_number(cell) for cell in header]
-    headless = records.format_of(file.name) in (".csv", ".tsv") and any(numeric)
     words = [sum(len(row[at].split()) for row in rows if isinstance(row[at], str)) for at in range(len(header))]
     named = [at for at, name in enumerate(header) if name.strip().lower() in ("text", "sentence", "sentence1")]
+    # The first row is data if a cell is a number, a sentence, or a value that comes again below.
+    like_data = (
+        labels.is_number(cell) or len(cell.split()) > 3 or any(row[at] == cell for row in rows)
+        for at, cell in enumerate(header)
+        if cell.strip()
+    )
+    headless = records.format_of(file.name) in (".csv", ".tsv") and not named and any(like_data)
     text = named[0] if named else words.index(max(words))
     if headless:
         header = [
@@ -145,6 +150,8 @@ def _needed(recipe: str, listing: Listing, given: dict[str, Any]) -> dict[str, A
 
 def recognise(path: str, recipe: str | None, given: dict[str, Any]) -> Guess:
     root = resolve(path)
+    if given.get("encoding"):
+        codec_name(given["encoding"])
     if is_store(root):
         manifest = read_manifest(root)
         recipe = recipe or manifest["recipe"]

@@ -21,6 +21,10 @@ from raydata_loaders.store.table import Gatherer, InputWatch
 from raydata_loaders.transforms.draws import key
 
 
+class _Unlike(Exception):
+    """Batches differ in keys or dtypes, and so need blocks of their own."""
+
+
 class Map(NamedTuple):
     fn: Callable[..., Mapping[str, Any]]
     random: bool
@@ -108,13 +112,16 @@ class BlockMaker:
         try:
             return [self.make(steps)]
         except Exception as error:
+            failure = Failure(error)
             if len(steps.ks) == 1 or isinstance(error, StorageError):
-                return [Failure(error)]
+                return [failure]
+            smaller_is_enough = isinstance(error, _Unlike | MemoryError)
         half = len(steps.ks) // 2
         blocks = self.make_until_error(Steps(*(values[:half] for values in steps)))
         if not isinstance(blocks[-1], Failure):
             blocks += self.make_until_error(Steps(*(values[half:] for values in steps)))
-        return blocks
+        # An error that does not come again is still an error.
+        return blocks if smaller_is_enough or isinstance(blocks[-1], Failure) else [failure]
 
     def _mapped(self, batch: dict[str, np.ndarray], epoch: int, k: int) -> dict[str, np.ndarray]:
         for number, (fn, random) in enumerate(self._maps):
@@ -138,9 +145,8 @@ class BlockMaker:
 
 
 def _collect(batches: list[dict[str, np.ndarray]]) -> dict[str, Column]:
-    """Raises if the batches differ in keys or dtypes, which makes the task split them over several blocks."""
     if len({tuple((name, values.dtype) for name, values in batch.items()) for batch in batches}) > 1:
-        raise LoaderError("These batches do not fit in one block.")
+        raise _Unlike
     columns = {}
     for name in batches[0]:
         arrays = [batch[name] for batch in batches]

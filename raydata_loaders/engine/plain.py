@@ -41,7 +41,7 @@ def _block(reader: Reader, start: int, stop: int, on_error: str, max_errors: int
     ids = np.arange(start, stop)
     InputWatch(reader.table).check(ids)
     rows, bad = reader.dataset_rows(ids, Gatherer(reader.table, ranged=reader.table.layout is None))
-    enforce_budget(list(bad.values()), on_error, max_errors)
+    enforce_budget([*reader.table.index.skipped, *bad.values()], on_error, max_errors)
     arrays = {"id": pa.array(ids)}
     for name, values in rows.items():
         arrays[name] = _arrow(values)

@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from stat import S_ISDIR
 from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
@@ -171,7 +172,7 @@ def local_stat(path: str) -> Stat | None:
         found = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return Stat(found.st_size, found.st_mtime_ns)
+    return None if S_ISDIR(found.st_mode) else Stat(found.st_size, found.st_mtime_ns)
 
 
 def is_uri(path: Any) -> bool:

@@ -56,7 +56,7 @@ def mapped(file: File, staged_bytes: int) -> np.ndarray:
     return _map_once(file) if file.location.remote is None else _staged(file, staged_bytes)
 
 
-def _staging_folder() -> str:
+def staging_folder() -> str:
     folder = os.environ.get("RAYDATA_LOADERS_STAGING") or os.path.join(
         tempfile.gettempdir(), f"raydata_loaders-{os.getuid()}"
     )
@@ -65,7 +65,7 @@ def _staging_folder() -> str:
 
 
 def _staged(file: File, most: int) -> np.ndarray:
-    folder = _staging_folder()
+    folder = staging_folder()
     key = hashlib.sha256(repr((file.location, file.size, file.mtime)).encode()).hexdigest()[:32]
     copy = Location(os.path.join(folder, f"{key}.staged"))
     with FileLock(os.path.join(folder, f"{key[:2]}.lock")):
@@ -114,7 +114,7 @@ def local_copy(file: File) -> Iterator[str]:
         file.location.read(0, 1)  # A file that cannot be opened is an I/O error, not bad data.
         yield file.location.path
         return
-    with tempfile.TemporaryDirectory(dir=_staging_folder()) as folder:
+    with tempfile.TemporaryDirectory(dir=staging_folder()) as folder:
         copy = Location(os.path.join(folder, f"copy{file.suffix}"))
         copy.write(lambda: file.location.blocks(0, file.size))
         yield copy.path

@@ -22,11 +22,14 @@ from raydata_loaders.files.text import Text
 from raydata_loaders.options import Limits
 
 TEXT_FORMATS = (".txt", ".tsv", ".csv", ".jsonl", ".ndjson", ".json")
-EXTENSIONS = (*TEXT_FORMATS, *(f"{ending}.gz" for ending in TEXT_FORMATS), ".parquet")
+EXTENSIONS: tuple[str, ...] = (*TEXT_FORMATS, *(f"{ending}.gz" for ending in TEXT_FORMATS), ".parquet")
+# These are listed so that they are refused by name, not passed over.
+_PACKED = (".bz2", ".xz", ".zst", ".lz4", ".zip")
+EXTENSIONS += tuple(ending + packing for ending in TEXT_FORMATS for packing in _PACKED)
 BY_LINE = (".txt", ".tsv", ".jsonl", ".ndjson")
 
 _HEAD_LINES = 30  # A header is looked for this far down.
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t;|,"
 
 # A row's number, and its values or what is wrong with it.
 Row = tuple[int, "Sequence[Any] | BadData"]
@@ -80,6 +83,26 @@ def _blank(cells: Sequence[str]) -> bool:
     return not "".join(cells).strip()
 
 
+def _head(lines: Sequence[str], delimiter: str, quoted: bool) -> list[tuple[int, list[str]]]:
+    """The first rows that are not blank, each with the number of the line that it ends on."""
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader, rows = csv.reader((line + "\n" for line in lines), delimiter=delimiter, quoting=quoting), []
+    with contextlib.suppress(csv.Error):  # Reading the rows reports it, with its line.
+        for row in itertools.islice(itertools.filterfalse(_blank, reader), _HEAD_LINES):
+            rows.append((reader.line_num, row))
+    return rows
+
+
+def _first_lines(text: Text) -> list[str]:
+    """Enough to hold a header and some rows, and no more than a megabyte once that many are there."""
+    lines, size = [], 0
+    for line in itertools.islice(text.lines(), 20 * _HEAD_LINES):
+        lines.append(line)
+        if (size := size + len(line)) > 1 << 20 and len(lines) > 4:
+            break
+    return lines
+
+
 class Records:
     """The `wanted` columns of the rows that begin in a range of a file's bytes.
 
@@ -105,6 +128,8 @@ class Records:
         self.count = 0
 
     def rows(self, start: int, stop: int) -> Iterator[Row]:
+        if self._file.suffix in _PACKED:
+            raise BadData(f"{self._file.suffix} compression is not supported", "Unpack it, or use gzip")
         if self._format in (".parquet", ".arrow"):
             return self._arrow(start, stop)
         text = Text(self._file, self._encoding, self._limits)
@@ -117,7 +142,9 @@ class Records:
             return ((number, self._json_line(line)) for number, line in lines if line.strip())
         # Spreadsheets save tab-separated tables as .txt too.
         if self._format == ".txt" and len(self._names or self._wanted) == len(self._wanted) == 1:
-            return ((number, (line,)) for number, line in lines if line.strip())
+            cells = next(filter(str.strip, text.lines()), "").strip().split("\t")
+            if len(cells) == 1 or _plain(self._wanted[0]) not in map(_plain, cells):
+                return ((number, (line,)) for number, line in lines if line.strip())
         return self._delimited(text, lines, start)
 
     @staticmethod
@@ -152,31 +179,35 @@ class Records:
 
     def _layout(self, text: Text) -> tuple[str, int, list[str]]:
         """The delimiter, the line of the header or 0, and the columns' names."""
-        filled = (pair for pair in enumerate(text.lines(), 1) if pair[1].strip(_DELIMITERS + " "))
-        head = list(itertools.islice(filled, _HEAD_LINES))
-        if not head:
-            return ",", 0, list(self._wanted)
+        lines = _first_lines(text)
         options: list[tuple[tuple[int, ...], str, int, list[str]]] = []
         complaints = []
+        # On a tie the earlier wins: text and decimals are full of commas.
         for delimiter in _DELIMITERS if self._format == ".csv" else "\t":
-            quoting: Any = csv.QUOTE_MINIMAL if self._format == ".csv" else csv.QUOTE_NONE
-            rows = [next(csv.reader([line], delimiter=delimiter, quoting=quoting)) for _, line in head]
-            widths = [len(row) for row in rows]
+            head = _head(lines, delimiter, self._format == ".csv")
+            if not any(line.strip(_DELIMITERS + " ") for line in lines) or not head:
+                return ",", 0, list(self._wanted)
+            widths, filled = [len(row) for _, row in head], [sum(map(bool, row)) for _, row in head]
             if self._names:
-                named = [_plain(cell) for cell in rows[0]] == [_plain(name) for name in self._names]
-                fit = widths.count(len(self._names))
-                options.append(((fit, 0, 0), delimiter, head[0][0] if named else 0, list(self._names)))
+                named = list(map(_plain, head[0][1])) == list(map(_plain, self._names))
+                options.append(((widths.count(len(self._names)),), delimiter, named * head[0][0], list(self._names)))
                 continue
-            for at, row in enumerate(rows):
+            for at, (number, row) in enumerate(head):
+                # What stands above a header is a title: narrower than it, or set off by a blank line.
+                if (
+                    at
+                    and max(filled[:at]) >= filled[at]
+                    and (at > 3 or head[at - 1][0] == number - 1 or lines[number - 2].strip(_DELIMITERS + " "))
+                ):
+                    continue
                 try:
                     find_columns(self._wanted, row)
                 except BadData as bad:
-                    complaints.append(((min(len(row), 2), widths.count(len(row)), sum(map(bool, row)), -at), bad))
+                    complaints.append(((min(len(row), 2), widths.count(len(row)), filled[at], -at), bad))
                     continue
                 # A title may equal a column's name. The header is then the wider row that those below fit.
-                fit = widths[at + 1 :].count(len(row)) * 2 >= len(rows) - at - 1
-                rank = (int(fit), sum(map(bool, row)) > 1, -at)
-                options.append((rank, delimiter, head[at][0], row))
+                fit = widths[at + 1 :].count(len(row)) * 2 >= len(head) - at - 1
+                options.append(((fit, filled[at] > 1, -at), delimiter, number, row))
         if not options:
             raise max(complaints, key=lambda complaint: complaint[0])[1]
         return max(options, key=lambda option: option[0])[1:]
@@ -196,6 +227,14 @@ class Records:
                     yield number, cells
                 elif _blank(cells):
                     continue
+                elif (
+                    header_line
+                    and needed > 1
+                    and cells[-1] == header[-1]
+                    and cells[1:] == header[1:]
+                    and cells[0].lstrip("\ufeff") == header[0]
+                ):
+                    yield number, BadData("it repeats the header", "Remove the line")
                 elif len(cells) == width or (len(cells) >= needed and _blank(cells[needed:])):
                     yield number, [cells[at] for at in places]
                 else:
@@ -213,6 +252,8 @@ class Records:
                     return bad
         if isinstance(record, list) and self._names and len(record) == len(self._names):
             return [record[at] for at in find_columns(self._wanted, self._names)]
+        if isinstance(record, list) and any(isinstance(item, str) and " " in item.strip() for item in record):
+            return BadData("it is a list of fields, not of tokens", "Name the fields with names=")
         if isinstance(record, str | list) and len(self._wanted) == 1:
             return [record]
         return BadData("it is not a JSON object", "Mend the record")
@@ -281,15 +322,12 @@ def peek(file: File, encoding: str | None, limits: Limits) -> tuple[list[str], l
         return [], []
     with parsing("a table"), _long_fields(limits.line_length):
         if ending in (".csv", ".tsv"):
-            lines = list(itertools.islice(filter(str.strip, Text(file, encoding, limits).lines()), _HEAD_LINES))
-            if ending == ".tsv":
-                tables = [[line.split("\t") for line in lines]]
-            else:
-                tables = [list(csv.reader(lines, delimiter=delimiter)) for delimiter in _DELIMITERS]
+            lines, quoted = _first_lines(Text(file, encoding, limits)), ending == ".csv"
+            tables = [[row for _, row in _head(lines, mark, quoted)] for mark in (_DELIMITERS if quoted else "\t")]
             # The right delimiter gives many rows of one width, and a title has fewer cells.
             shapes = [Counter(len(row) for row in rows if len(row) > 1).most_common(1) or [(1, 0)] for rows in tables]
             best = max(range(len(tables)), key=lambda at: shapes[at][0][1])
-            rows = [row for row in tables[best] if len(row) == shapes[best][0][0] and not _blank(row)]
+            rows = [row for row in tables[best] if len(row) == shapes[best][0][0]]
             rows = list(itertools.dropwhile(lambda row: sum(map(bool, row)) < min(2, len(row)), rows))
             return (rows[0], rows[1:]) if rows else ([], [])
         if ending == ".parquet":

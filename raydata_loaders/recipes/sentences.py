@@ -42,7 +42,10 @@ def _corpus(text: Any, columns: Any, names: Any, encoding: Any, tokenizer: Any, 
                 raise LoaderError(f"The vocabulary was built with {name}={getattr(vocab, name)}. Drop tokenizer=.")
     if not isinstance(labels, Mapping | None):
         raise TypeError(f"labels must be a dict from column to a list of names, not {labels!r}")
-    tables = {name: [composed(str(label)) for label in classes] for name, classes in (labels or {}).items()}
+    tables = {
+        name: [composed(str(int(label) if isinstance(label, bool) else label)) for label in classes]
+        for name, classes in (labels or {}).items()
+    }
     for name, classes in tables.items():
         if (columns and name not in columns) or len(set(classes)) < len(classes):
             raise LoaderError(f"labels[{name!r}] must list distinct names for one of columns={columns}.")

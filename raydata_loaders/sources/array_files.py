@@ -146,12 +146,13 @@ def _hdf5(path: str, stack: contextlib.ExitStack, matlab: bool) -> dict[str, Arr
         return {key[1:]: array for key, array in _mat73(file).items()}
     arrays = {}
 
-    def visit(name: str, node: Any) -> None:
+    def visit(name: str, link: Any) -> None:
+        node = None if isinstance(link, h5py.ExternalLink) else file.get(name)
         if isinstance(node, h5py.Dataset) and node.shape and _numeric(node.dtype):
             plain = not file.userblock_size and node.chunks is None and not node.external
             arrays[name] = Array(node.shape, node.__getitem__, node.id.get_offset() if plain else None)
 
-    file.visititems(visit)
+    file.visititems_links(visit)
     return arrays
 
 

@@ -50,6 +50,9 @@ class AudioScanner(Scanner):
     def options(self) -> dict[str, Any]:
         return {"features": asdict(self._features)}
 
+    def identity(self) -> Any:
+        return [self.options(), "n_mels" in self._given]
+
     def contradictions(self, manifest: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         stored, given = manifest["options"]["features"], asdict(self._features)
         return {name: (stored[name], given[name]) for name in self._given if stored[name] != given[name]}
@@ -62,6 +65,10 @@ class AudioScanner(Scanner):
         if piece.file.suffix in audio_files.MELS:
             clip, mel = _READY, audio_files.read_mel(piece.file, out.limits)
             frames = len(mel)
+            if "n_mels" in self._given and mel.shape[1] != self._features.n_mels:
+                raise BadData(
+                    f"it is {list(mel.shape)}, not [frames, {self._features.n_mels}]", "Transpose or rebuild it"
+                )
         else:
             clip, mel = (
                 audio_files.probe(piece.file, out.limits),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from raydata_loaders.files.listing import File
 from raydata_loaders.files.mapping import check_unchanged, local_copy
 from raydata_loaders.files.parsing import open_binary, parsing
 from raydata_loaders.options import Limits
+from raydata_loaders.sources.audio_checks import CONVERT, check_decoded, check_header
 from raydata_loaders.sources.torch_files import TorchFile, as_column
 
 LOSSY = (".mp3", ".ogg", ".oga", ".opus")
@@ -52,10 +52,8 @@ UNDECODABLE = (
 )
 MELS = (".pt", ".npy")
 
-_CONVERT = "Convert it to FLAC or WAV, for example with ffmpeg"
 _SYSTEM_ERROR = 2
 _RUN_UP = 16384  # A lossy decoder needs the frames before a position to give the right samples there.
-_UNKNOWN_SIZE = 0x7FFF0000  # A program that writes WAV to a pipe puts about this size, or more, in the header.
 
 
 class Clip(NamedTuple):
@@ -78,7 +76,7 @@ def _sound(file: File) -> Iterator[Any]:
             if error.code == _SYSTEM_ERROR:
                 file.location.read(0, 1)
                 raise OSError(error.error_string) from error
-            raise BadData(f"it cannot be decoded ({error.error_string.rstrip('.')})", _CONVERT) from None
+            raise BadData(f"it cannot be decoded ({error.error_string.rstrip('.')})", CONVERT) from None
 
 
 def _decode(sound: Any, start: int, stop: int, run_up: int) -> np.ndarray:
@@ -100,17 +98,16 @@ def probe(file: File, limits: Limits) -> Clip:
     with _sound(file) as sound:
         samples, rate = sound.frames, sound.samplerate
         lossy = sound.format in ("MP3", "OGG")
-        cut = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info)
-        if cut and int(cut[2]) + 1 < int(cut[1]) < _UNKNOWN_SIZE:
-            raise BadData(f"it is cut short: {int(cut[2]):,} of its {int(cut[1]):,} bytes of sound are there")
+        check_header(file, sound)
         if samples >= 1 << 62:
-            raise BadData("its header has no length, so it was cut short or written as a stream", _CONVERT)
+            raise BadData("its header has no length, so it was cut short or written as a stream", CONVERT)
         limits.check("clip_seconds", samples / rate, "its length in seconds")
         limits.check("decompressed_bytes", samples * sound.channels * 4, "its decoded size")
         run_up = 0 if sound.seekable() else samples
         if lossy:
             whole = _decode(sound, 0, samples, 0)
             samples = len(whole)
+            check_decoded(file, sound, samples)
     if not samples:
         raise BadData("it has no sound in it", "Remove it")
     if lossy:

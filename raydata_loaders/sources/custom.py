@@ -7,13 +7,15 @@ import inspect
 import json
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, Protocol, runtime_checkable
 
 import numpy as np
 
 from raydata_loaders.columns import Column, groups, narrow
 from raydata_loaders.errors import BadData, LoaderError, StorageError
+from raydata_loaders.files.listing import File
 from raydata_loaders.files.mapping import check_unchanged
 from raydata_loaders.files.parsing import open_binary
 from raydata_loaders.index import digest
@@ -47,8 +49,14 @@ class Source(Protocol):
         """
 
 
+def _attributes(source: Source) -> dict[str, Any]:
+    slots = [name for kind in type(source).__mro__ for name in strings("slots", getattr(kind, "__slots__", ()))]
+    names = [*getattr(source, "__dict__", ()), *slots]
+    return {name: getattr(source, name) for name in names if hasattr(source, name) and not name.startswith("__")}
+
+
 def _settings(source: Source) -> Any:
-    public = {name: value for name, value in getattr(source, "__dict__", {}).items() if not name.startswith("_")}
+    public = {name: value for name, value in _attributes(source).items() if not name.startswith("_")}
     try:
         return json.loads(json.dumps(getattr(source, "options", public)))
     except (TypeError, ValueError) as error:
@@ -58,15 +66,34 @@ def _settings(source: Source) -> Any:
         ) from None
 
 
-def _read(source: Source, stream: BinaryIO, rows: np.ndarray, draws: np.ndarray) -> tuple[dict[str, Any], Any]:
-    """What the source returns, checked, and the form of each key as [dtype, shape, ragged]."""
-    stream.seek(0)
+def _code(kind: type) -> str:
+    """The module that defines a class, or in a notebook the compiled methods."""
     try:
-        values: dict[str, Any] = dict(source.read(stream, rows, draws))
+        return inspect.getsource(sys.modules[kind.__module__])
+    except (OSError, TypeError, KeyError):
+        compiled = [method.__code__ for method in vars(kind).values() if inspect.isfunction(method)]
+        return repr([(c.co_code, c.co_names, [v for v in c.co_consts if not inspect.iscode(v)]) for c in compiled])
+
+
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[BinaryIO]:
+    """A new stream for each call of the source, which may close it."""
+    try:
+        with open_binary(file) as stream:
+            yield stream
     except StorageError:
         raise
     except LoaderError as error:
         raise BadData(str(error).rstrip(".")) from error
+    except Exception as error:
+        vars(error).setdefault("__notes__", []).append(f"The source was reading {file.location}.")
+        raise
+
+
+def _read(source: Source, file: File, rows: np.ndarray, draws: np.ndarray) -> tuple[dict[str, Any], Any]:
+    """What the source returns, checked, and the form of each key as [dtype, shape, ragged]."""
+    with _opened(file) as stream:
+        values: dict[str, Any] = dict(source.read(stream, rows, draws))
     forms = {}
     for name, value in values.items():
         ragged = isinstance(value, list)
@@ -97,31 +124,24 @@ class CustomScanner(Scanner):
         return {"source": type(self._source).__name__, "settings": _settings(self._source)}
 
     def identity(self) -> Any:
-        """With the source's code, so that editing it makes for a new scan."""
-        kind = type(self._source)
-        try:
-            code = inspect.getsource(kind)
-        except (OSError, TypeError):
-            compiled = [getattr(method, "__code__", None) for method in (kind.scan, kind.read)]
-            code = repr([(c.co_code, [v for v in c.co_consts if not inspect.iscode(v)]) for c in compiled if c])
-        return [self.options(), code]
+        """With the source's code and private settings, so that changing either makes for a new scan."""
+        private = json.dumps(_attributes(self._source), default=lambda _: None, skipkeys=True)
+        return [self.options(), private, [_code(kind) for kind in type(self._source).__mro__]]
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
-        with open_binary(piece.file) as stream:
+        with _opened(piece.file) as stream:
+            found: Any = self._source.scan(stream)
+        sized = not isinstance(found, numbers.Integral)
+        count = len(found) if sized else int(found)
+        # The first good row tells the keys' forms, which zeroed rows need.
+        forms = None
+        for row in range(count):
             try:
-                found: Any = self._source.scan(stream)
-            except LoaderError as error:
-                raise BadData(str(error).rstrip(".")) from error
-            sized = not isinstance(found, numbers.Integral)
-            count = len(found) if sized else int(found)
-            # The first good row tells the keys' forms, which zeroed rows need.
-            forms = None
-            for row in range(count):
-                with contextlib.suppress(BadData):
-                    forms = _read(self._source, stream, np.array([row]), np.zeros(1))[1]
-                    break
-            if count and forms is None:
-                _read(self._source, stream, np.array([0]), np.zeros(1))
+                forms = _read(self._source, piece.file, np.array([row]), np.zeros(1))[1]
+                break
+            except BadData:
+                if row == count - 1:
+                    raise
         if count and sized:
             out.write(count, {"length": Column.of(np.asarray(found, np.int64))}, {})
         return Found(count, {"forms": forms, "sized": sized})
@@ -166,8 +186,7 @@ class CustomReader(Reader):
 
         def attempt(at: slice) -> list[tuple[slice, Any]]:
             try:
-                with open_binary(file) as stream:
-                    values, forms = _read(self._source, stream, rows[at].copy(), draws[at].copy())
+                values, forms = _read(self._source, file, rows[at].copy(), draws[at].copy())
             except BadData as bad:
                 if at.stop - at.start == 1:
                     return [(at, bad.at(str(file.location), f"row {rows[at.start]}"))]
@@ -189,9 +208,10 @@ class CustomReader(Reader):
             for name, (dtype, shape, ragged) in forms.items()
         }
         out = Read({})
-        for number, at in groups(files):
+        # Epoch by epoch, so that no call has a row twice.
+        for _, at in groups((request.epochs - request.epochs[0]) * self.table.index.num_files + files):
             at = at[np.argsort(rows[at], kind="stable")]
-            for run, values in self._file(number, rows[at], draws[at]):
+            for run, values in self._file(int(files[at[0]]), rows[at], draws[at]):
                 if not isinstance(values, dict):
                     out.bad[int(at[run][0])] = values
                     continue

@@ -48,10 +48,8 @@ def open_table(scanner: Scanner, listing: Listing, cache: Cache, options: Option
         draft = Draft(listing, cache, options.limits, about)
         _scan(scanner, draft, how, options, run)
         if not any(found.samples for pieces in draft.found.values() for found in pieces):
-            why = f" {len(draft.skipped):,} skipped, the first being {draft.skipped[0]}." if draft.skipped else ""
-            raise LoaderError(
-                f"{listing.base}: there are no samples in its {len(listing.names):,} files.{why} Check the path."
-            )
+            why = "".join(f"\n  {item}. {item.fix}." for item in draft.skipped[:20]) or " Check the path."
+            raise LoaderError(f"{listing.base}: there are no samples in its {len(listing.names):,} files.{why}")
         scanner.merge(draft, run)
         return _columns(draft, places), draft.files
 

@@ -29,8 +29,8 @@ _PATTERNS = {
 @functools.lru_cache(maxsize=1 << 16)
 def _spelt(text: str, typed: bool) -> tuple[str, str]:
     text = unicodedata.normalize("NFC", text.strip())
-    kind = "word" if typed else next((kind for kind, form in _PATTERNS.items() if form.fullmatch(text)), "word")
-    return text, kind
+    kind = next((kind for kind, form in _PATTERNS.items() if form.fullmatch(text)), "word")
+    return text, "word" if typed and kind != "float" else kind
 
 
 def is_number(text: str) -> bool:
@@ -38,7 +38,7 @@ def is_number(text: str) -> bool:
 
 
 def spell(name: str, value: Any, typed: bool) -> tuple[str, str]:
-    """A label as text, and its kind. In a `typed` format a string is a word, whatever it looks like."""
+    """A label as text, and its kind. In a `typed` format a string is a word, unless it is a decimal."""
     if isinstance(value, str) and value.strip():
         return _spelt(value, typed)
     if isinstance(value, int) and abs(value) < 1 << 63:
@@ -65,12 +65,23 @@ def decide(name: str, examples: Mapping[str, tuple[str, str]]) -> str:
         return "float32"
     if kinds == {"missing"} or ("word" in kinds and kinds <= {"word", "missing", "int"}):
         return "class"
+    comma = kinds <= {"int", "grouped"}
+    raise _doubt(name, "a comma that may be a decimal point or a thousands mark" if comma else "mixed values", examples)
+
+
+def _doubt(name: str, what: str, examples: Mapping[str, tuple[str, str]]) -> LoaderError:
     seen = " and ".join(f"{value!r:.40} ({where})" for where, value in list(examples.values())[:4])
-    doubt = "a comma that may be a decimal point or a thousands mark" if kinds <= {"int", "grouped"} else "mixed values"
-    raise LoaderError(
-        f"The label column {name!r} has {doubt}: {seen}. Write it one way, or, if these are classes, "
-        f"list them with labels={{{name!r}: [...]}}."
+    return LoaderError(
+        f"The label column {name!r} has {what}: {seen}. Write it one way, leaving missing values empty, or, if "
+        f"these are classes, list them with labels={{{name!r}: [...]}}."
     )
+
+
+def class_table(name: str, values: set[str], examples: Mapping[str, tuple[str, str]]) -> list[str]:
+    """The sorted classes, unless they are really numbers with a stray word among them."""
+    if "int" in examples and 2 * sum(bool(_PATTERNS["int"].fullmatch(value)) for value in values) > len(values):
+        raise _doubt(name, "mixed values", examples)
+    return sorted(values)
 
 
 def encode(spelt: pa.Array, dtype: str, classes: list[str] | None) -> np.ndarray:

@@ -16,6 +16,7 @@ from raydata_loaders.store import shards
 from raydata_loaders.store.manifest import checksum, read_manifest
 
 _MEND = "Run prepare again, which redoes only such shards."
+_LEFT_OUT = "The store was prepared without it: mend it and run prepare again"
 
 
 class _ShardScanner(Scanner):
@@ -57,7 +58,7 @@ class _ShardScanner(Scanner):
         draft.meta = {**manifest["meta"], "damaged": damaged}
         draft.tables = manifest["tables"]
         draft.counts.update(manifest["counts"])
-        draft.skipped = [Skipped(**item) for item in manifest["skipped"]]
+        draft.skipped = [Skipped(**{**item, "fix": _LEFT_OUT}) for item in manifest["skipped"]]
         if "speaker" in inputs[0]:
             draft.arrays |= text_column("speaker", [item["speaker"] for item in inputs])
 

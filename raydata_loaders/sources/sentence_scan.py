@@ -316,7 +316,10 @@ class SentenceScanner(Scanner):
                     unlisted[name] |= values
             if uncounted:
                 vocab = most_common(add_counts(tables), corpus.rules or WordRules())
-        classes = {**corpus.labels, **{name: sorted(values) for name, values in unlisted.items()}}
+        classes = {
+            **corpus.labels,
+            **{name: labels.class_table(name, values, examples[name]) for name, values in unlisted.items()},
+        }
         tokens = cache.write(lambda: [json.dumps(vocab.tokens).encode()], ".tokens") if vocab and words else None
         encode = _Encoding(cache, draft.limits, words, ids, tokens, bool(vocab and vocab.start_end), dtypes, classes)
         for parts, files, counts in run(

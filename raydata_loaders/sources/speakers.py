@@ -50,7 +50,10 @@ def _embedding_table(embeddings: Any, names: Sequence[str], used: Mapping[str, s
     vectors = {}
     for name in used:
         value = by_name[name]
-        vectors[name] = np.asarray(value.detach().cpu().float() if hasattr(value, "detach") else value, np.float32)
+        try:
+            vectors[name] = np.asarray(value.detach().cpu().float() if hasattr(value, "detach") else value, np.float32)
+        except (TypeError, ValueError):
+            raise LoaderError(f"speaker_embeddings: {name!r} has {value!r:.40}. Give it a vector of numbers.") from None
     first = next(iter(vectors))
     for name, vector in vectors.items():
         if vector.shape != vectors[first].shape or not np.isfinite(vector).all():
@@ -70,7 +73,10 @@ def speaker_arrays(
     if speaker is None:
         of_file = [index.text("speaker", number) for number in files]
     else:
-        of_file = [composed(str(speaker(composed(index.name(number))))) for number in files]
+        given = [speaker(composed(index.name(number))) for number in files]
+        if None in given:
+            raise LoaderError(f"{index.name(files[given.index(None)])}: speaker= returned None for it. Return a name.")
+        of_file = [composed(str(name)) for name in given]
     first_file = dict(zip(reversed(of_file), reversed(files), strict=True))
     used = {name: table.shown(first_file[name]) for name in sorted(first_file)}
     if frozen is not None:

@@ -44,6 +44,10 @@ class TorchFile:
                     self.value = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
             except pickle.UnpicklingError as error:
                 name = re.search(r"GLOBAL (\S+)", str(error))
+                if "Unsupported operand 149" in str(error):  # the first opcode of protocols 4 and 5
+                    raise BadData(
+                        "it was saved with a pickle_protocol that torch cannot load safely", "Save it with the default"
+                    ) from None
                 if name is None:
                     raise ValueError("it is not a pickle of tensors") from None
                 raise BadData(

@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from raydata_loaders.files.listing import CACHE_MARK, File
 from raydata_loaders.files.location import Location, resolve, resolve_output
-from raydata_loaders.files.mapping import mapped
+from raydata_loaders.files.mapping import mapped, staging_folder
 from raydata_loaders.index import FileRef, digest
 from raydata_loaders.options import Options
 
@@ -116,7 +116,8 @@ class Cache:
         saved = self.load(key)
         if saved is None:
             # The ranks of one launch all come here. One builds, and the others find its result.
-            with local_lock(self.folder, f"{key}.lock"):
+            near = self.folder if self.folder.remote is None else Location(staging_folder())
+            with local_lock(near, f"{key}.lock"):
                 saved = self.load(key) or self._save_arrays(key, *build())
         return Arrays(self.file(FileRef(*saved["file"])), saved["layout"], self.staged_bytes)
 

@@ -1,0 +1,103 @@
+"""The embedded Ray, and the installed command."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+
+import psutil
+import pytest
+
+from tests import inputs, processes
+from tests.conftest import ROOT
+
+pytestmark = pytest.mark.cluster
+
+QUIET = """
+    import ipaddress, logging, os, random, signal, sys, psutil, ray, raydata_loaders as rl
+
+    def snapshot():
+        loggers = [logging.getLogger(name) for name in ("", "ray")]
+        return random.getstate(), signal.getsignal(signal.SIGTERM), [(x.level, x.handlers[:]) for x in loggers]
+
+    os.mkdir(folder := os.environ["RAY_TMPDIR"] + "/ray")
+    with open(folder + "/ray_current_cluster", "w") as stale:
+        stale.write("127.0.0.1:9")
+    before = snapshot()
+    loader = rl.byte_loader(sys.argv[1], 16, 4)
+    for _ in range(8):
+        assert len(list(loader)) == 7
+    assert snapshot() == before, [(a == b, str(b)[:200]) for a, b in zip(snapshot(), before)]
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    assert not [p for p in family if "dashboard/dashboard" + ".py" in " ".join(p.cmdline())]
+    for process in family:
+        for link in process.net_connections():
+            for end in filter(None, (link.laddr, link.raddr)):
+                address = ipaddress.ip_address(end.ip)
+                assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, (process.cmdline(), link)
+    print(*(p.pid for p in family))
+"""
+
+
+def test_it_is_quiet_stays_on_loopback_and_is_gone_afterwards(tmp_path):
+    raw = inputs.byte_files(tmp_path / "raw")
+    processes.run(
+        processes.python("import sys, raydata_loaders as rl; rl.byte_loader(sys.argv[1], 16, 4, engine='inline')", raw)
+    )
+    # None of the settings that keep the other tests on loopback, and the address file of a cluster long gone.
+    home = inputs.write(tmp_path / "home" / "ray_bootstrap_config.yaml", "{}").parent
+    env = {
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": None,
+        "RAY_USAGE_STATS_ENABLED": None,
+        "RAY_AUTH_MODE": None,
+    }
+    output = processes.run(processes.python(QUIET, raw), env=env)[1]
+    assert re.fullmatch(r"[\d ]+\n", output), output
+    processes.until(
+        lambda: not processes.alive(psutil.Process(int(pid)) for pid in output.split() if psutil.pid_exists(int(pid))),
+        20,
+    )
+
+
+def test_ctrl_c_leaves_no_process_and_no_shared_memory(tmp_path):
+    code = """
+        import sys, raydata_loaders as rl
+        for step, _ in enumerate(rl.byte_loader(sys.argv[1], 16, 4).iter_torch_batches(repeat=True)):
+            if step == 500:
+                print("running", flush=True)
+    """
+    before = set(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else None
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    reset = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.default_int_handler)}
+    with processes.started(processes.python(code, inputs.byte_files(tmp_path)), **pipes, **reset) as process:
+        assert process.stdout.readline() == "running\n"
+        family = process.children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        process.wait(60)
+        processes.until(lambda: not processes.alive(family), 30)
+    assert len(family) > 3 and (before is None or set(os.listdir("/dev/shm")) <= before)
+
+
+def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "raydata_loaders", source / "raydata_loaders")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    processes.run([*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "-w", tmp_path, source])
+    processes.run([*pip, "install", "--no-deps", "--no-index", "--target", tmp_path / "site", *tmp_path.glob("*.whl")])
+    assert (tmp_path / "site" / "raydata_loaders" / "py.typed").exists()
+    command = [
+        tmp_path / "site" / "bin" / "raydata-loaders",
+        "demo",
+        f"{sysconfig.get_path('stdlib')}/json",
+        "--steps=100",
+    ]
+    output = processes.run(command, cwd=tmp_path / "site", env={"PYTHONPATH": str(tmp_path / "site")})[1]
+    losses = list(map(float, re.findall(r"loss ([\d.]+) .* samples/s", output)))
+    assert len(losses) == 10 and losses[-1] < 0.7 * losses[0]
+    assert re.findall(r"rank (\d): 100 steps", output) == ["0", "1"] and "Traceback" not in output

@@ -1,0 +1,35 @@
+"""What users have stored keeps opening, and keeps meaning the same. The files in stored/ never change."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import raydata_loaders as rl
+
+V1 = Path(__file__).parent / "stored" / "v1"
+CASES = json.loads((V1 / "cases.json").read_text())
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["store"])
+def test_a_version_1_state_resumes_a_version_1_store_at_the_same_batch(case):
+    loader = getattr(rl, case["recipe"])(V1 / case["store"], engine="inline", **case["options"])
+    if case["split"]:
+        loader = loader.split(case["split"])[0]
+    loader.load_state_dict(case["state"])
+    batch = next(iter(loader))
+    assert list(batch) == list(case["batch"])
+    for key, values in case["batch"].items():
+        assert torch.equal(batch[key], torch.tensor(values, dtype=batch[key].dtype)), key
+
+
+def test_a_version_1_vocabulary_opens():
+    vocab = rl.Vocab.load(V1 / "vocab.json")
+    assert vocab.tokens == ("<pad>", "<unk>", "<s>", "</s>", "the", "café") and vocab.encode("The café!") == [
+        2,
+        4,
+        5,
+        1,
+        3,
+    ]
