@@ -75,9 +75,9 @@ def clips(folder: Path, real: Path | None, count: int = 1000) -> None:
             soundfile.write(path, noise * np.sin(np.arange(len(noise)) / 2000) ** 2, 16000)
 
 
-def sessions(folder: Path, dense: bool = False, count: int = 8, trials: int = 1500) -> None:
-    """float32 [trials, 100, neurons]: spike counts, or `dense` values that cannot be narrowed."""
+def sessions(folder: Path, count: int = 8, trials: int = 1500) -> None:
+    """Spike counts as float32 [trials, 100, neurons]."""
     rng = np.random.default_rng(0)
     for number in range(count):
         values = rng.random((trials, 100, 80 + 10 * (number % 8)), np.float32)
-        np.save(folder / f"session_{number}.npy", values if dense else np.floor(values**8 * 4))
+        np.save(folder / f"session_{number}.npy", np.floor(values**8 * 4))

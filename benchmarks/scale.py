@@ -22,10 +22,10 @@ from raydata_loaders.store.table import Table
 
 _SIZES = {
     "bytes": ("megabytes", 200),
-    "chess": ("shards", 3),
+    "chess": ("shards", 2),
     "sentences": ("count", 500_000),
-    "audio": ("count", 1000),
-    "spikes": ("count", 4),
+    "audio": ("count", 300),
+    "recordings": ("count", 4),
 }
 
 
@@ -34,7 +34,7 @@ def steady(name: str, folder: str, cache: str, seconds: float) -> dict[str, Any]
     make = WORKLOADS[name].loader
     found = speed.ours(name, folder, cache, "ray", seconds)
     waits: dict[str, list[float]] = {"first": [], "resumed": []}
-    for _ in range(5):
+    for _ in range(4):
         for kind, times in waits.items():
             loader = make(folder, cache_dir=cache)
             place = int(0.9 * loader.stats()["batches"]) if kind == "resumed" else 0

@@ -63,13 +63,8 @@ WORKLOADS = {
         },
         prepared=True,
     ),
-    "spikes": Workload(
+    "recordings": Workload(
         data.sessions,
-        functools.partial(rl.session_loader, batch_size=64),
-        {"DataLoader, memory maps": ("sessions_data_loader", _ANY)},
-    ),
-    "dense": Workload(
-        functools.partial(data.sessions, dense=True),
         functools.partial(rl.session_loader, batch_size=64),
         {"DataLoader, memory maps": ("sessions_data_loader", _ANY)},
     ),

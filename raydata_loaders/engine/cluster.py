@@ -45,9 +45,9 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _process_left_alone() -> Iterator[None]:
-    """Undo what `ray.init` does to the random state and the SIGTERM handler, and keep it quiet."""
+    """Undo what `ray.init` does to the random state, logging and the SIGTERM handler, and keep it quiet."""
     state, handler, logger = random.getstate(), signal.getsignal(signal.SIGTERM), logging.getLogger("ray")
-    level = logger.level
+    level, handlers = logger.level, logger.handlers[:]
     logger.setLevel(logging.ERROR)
     random.seed()  # Ray picks ports with it, and ranks often share a seed.
     try:
@@ -55,6 +55,7 @@ def _process_left_alone() -> Iterator[None]:
     finally:
         random.setstate(state)
         logger.setLevel(level)
+        logger.handlers[:] = handlers
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
 
