@@ -34,12 +34,12 @@ def _loop(batches: Iterator[Any] | None, seconds: float) -> float:
 def training_loop(folder: str, cache: str) -> dict[str, Any]:
     batches = WORKLOADS["bytes"].loader(folder, cache_dir=cache).iter_torch_batches(repeat=True)
     _loop(batches, 10)
-    shares = []
-    for _ in range(3):
-        fed = _loop(batches, 6)
-        time.sleep(1)  # Let the prefetch finish, so that the loop really is alone.
-        shares.append(fed / _loop(None, 3))
-    return {"share of speed kept": sorted(shares)}
+    fed, alone = [], []
+    for _ in range(14):  # Short turns, because the speed of a shared machine drifts.
+        fed.append(_loop(batches, 2))
+        time.sleep(0.3)
+        alone.append(_loop(None, 0.8))
+    return {"share of speed kept": sum(fed) / sum(alone), "steps a second alone": sum(alone) / len(alone)}
 
 
 def _cpu_seconds() -> Counter[str]:

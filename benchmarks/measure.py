@@ -30,6 +30,15 @@ def rate(batches: Iterator[Any], warm_up: float, seconds: float) -> float:
     return samples / elapsed
 
 
+def warm(*folders: Path | str | None) -> None:
+    """Read every file once, so that no contender is timed against the disk."""
+    buffer = bytearray(8 << 20)
+    for path in (path for folder in folders if folder for path in Path(folder).rglob("*.*") if path.is_file()):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def private_megabytes(process: psutil.Process) -> float:
     """Resident memory without files and shared memory, which is where maps and Ray's blocks lie."""
     with contextlib.suppress(psutil.Error):

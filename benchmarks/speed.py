@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import raydata_loaders as rl
-from benchmarks.measure import isolated, rate
+from benchmarks.measure import isolated, rate, warm
 from benchmarks.workloads import WORKLOADS, files_of
 from raydata_loaders.engine.cluster import connect
 
@@ -37,6 +37,7 @@ def set_up(name: str, folder: str, cache: str, store: str | None) -> dict[str, A
 def ours(name: str, folder: str, cache: str, engine: str, seconds: float) -> dict[str, Any]:
     loader = WORKLOADS[name].loader(folder, cache_dir=cache, engine=engine)
     on_ray = engine == "ray"
+    warm(loader._reader.table.places.cache.folder.path, folder if loader._reader.table.prepared else None)
     batches = loader.iter_torch_batches(repeat=True)
     return {"rate": rate(batches, 10 if on_ray else 1, 3 * seconds if on_ray else seconds / 2)}
 
@@ -77,6 +78,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         runs: dict[str, list[Any]] = {label: [] for label in contenders}
         for _ in range(args.repeats):
             for label, (function, arguments) in contenders.items():
+                if not label.startswith("ours"):
+                    warm(folder)
                 runs[label].append(isolated(function, **arguments, seconds=args.seconds))
         rows = {}
         for label, measured in runs.items():

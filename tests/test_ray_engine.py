@@ -58,6 +58,11 @@ def test_ranks_resume_on_another_world_size_through_the_feeder(loader, small_tas
     assert_same(real(run_ranks(mapped, 2, state)[0]), expected[100:])
 
 
+def test_more_ranks_than_cpus_get_the_same_stream(loader, small_tasks):
+    world_size = int(ray.cluster_resources()["CPU"]) + 1
+    assert_same(real(run_ranks(loader, world_size)[0]), loader.with_options(engine="inline"))
+
+
 def test_one_feeder_serves_the_next_epoch_and_a_slow_reader_loses_no_block(loader, small_tasks):
     assert_same(loader, loader.with_options(engine="inline"))
     (feeder,) = processes.titled("ray::Feeder")

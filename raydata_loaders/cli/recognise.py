@@ -49,7 +49,7 @@ class Guess:
 
     @property
     def engine(self) -> str:
-        return "ray" if self.listing and sum(stat.size for stat in self.listing.stats) > 10**9 else "inline"
+        return "ray" if self.listing and self.listing.stats[:, 0].sum() > 10**9 else "inline"
 
     def load(self, **defaults: Any) -> Loader:
         if self.recipe == "pgn":

@@ -110,9 +110,7 @@ def of_loader(guess: Guess, loader: Loader, world_size: int, step: int | None, e
 
 def of_games(guess: Guess) -> dict[str, Any]:
     assert guess.listing is not None
-    sizes = [
-        stat.size for name, stat in zip(guess.listing.names, guess.listing.stats, strict=True) if ".pgn" in name.lower()
-    ]
+    sizes = guess.listing.stats[[".pgn" in name.lower() for name in guess.listing.names], 0].tolist()
     return {
         "path": guess.shown(),
         "recipe": "pgn",

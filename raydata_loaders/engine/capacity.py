@@ -69,6 +69,10 @@ class Capacity:
         tasks = math.ceil(resources.get("CPU", 1) / (self._cpus or 1) / self._ranks)
         return max(1, tasks), int(resources.get("object_store_memory", 0) / max(nodes, self._ranks))
 
+    def crowded(self) -> bool:
+        """Whether there are more ranks than tasks can run at once."""
+        return not self._starved and ray.cluster_resources().get("CPU", 0) < self._ranks * self._cpus
+
     def settings(self) -> dict[str, Any]:
         """The keywords for the next segment's tasks."""
         if self._probe_waits() and self._starved:

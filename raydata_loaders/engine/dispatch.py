@@ -65,11 +65,11 @@ class Dispatcher:
         self._feeders.append(actor.options(num_cpus=0, max_concurrency=THREADS, scheduling_strategy=here).remote())
         self._ready, self._submitted = self._feeders[-1].ready.remote(), 0
 
-    def _submit(self, tasks: Sequence[Task], first: bool) -> _Segment:
+    def _submit(self, tasks: Sequence[Task], plain: bool) -> _Segment:
         calls, stops = [cloudpickle.dumps(task.call) for task in tasks], deque(task.stop for task in tasks)
         settings = self._capacity.settings()
         small = len(tasks) <= settings["concurrency"]
-        if self._submitted >= FEEDER_SEGMENTS or not (self._feeders or (first and small)):
+        if self._submitted >= FEEDER_SEGMENTS or not (self._feeders or (plain and small)):
             self._start_feeder()
         # A feeder takes seconds to start. Until it has, a segment that needs no scheduling goes without it.
         if small and not (self._feeders and ray.wait([self._ready], timeout=0)[0]):
@@ -127,10 +127,13 @@ class Dispatcher:
                     start = pending[-1].stops[-1] if pending else done
                     parallel, store = self._capacity.share()
                     size = min(_SEGMENT_BYTES * parallel, store // (3 * (ahead + 1)))
-                    tasks = work.segment(start, done, Room(parallel, wary_units if wary else sys.maxsize, size))
+                    room = Room(parallel, wary_units if wary else sys.maxsize, size)
+                    # With less than a CPU to each rank, their feeders' polling would take a good part of it.
+                    crowded = self._capacity.crowded()
+                    tasks = work.segment(start, done, room._replace(waves=1) if crowded else room)
                     if not tasks:
                         break
-                    pending.append(self._submit(tasks, first=start == 0))
+                    pending.append(self._submit(tasks, plain=crowded or start == 0))
                 if not pending:
                     return
                 block = self._take(pending[0])

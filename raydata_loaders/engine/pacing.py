@@ -72,7 +72,7 @@ class Pacer:
             per_task = self._steps * min(self._aim.seconds / (self._seconds + 1e-9), size / (self._bytes + 1))
             per_task = max(1, min(int(per_task), _MOST_STEPS))
             # Growing with what has been consumed keeps the first batches close together, and a peek cheap.
-            waves = min(self._aim.waves, max(1, self._segments - 6))
+            waves = min(self._aim.waves, room.waves, max(1, self._segments - 6))
             total = min(per_task * room.parallel * waves, max(32, 8 * start), room.units)
             total = min(total, max(1, int(room.size * self._steps / (self._bytes + 1))))
         else:

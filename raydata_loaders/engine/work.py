@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -14,11 +15,12 @@ class Task(NamedTuple):
 
 
 class Room(NamedTuple):
-    """Bounds on a segment: how many tasks run at once, its units and its bytes."""
+    """Bounds on a segment: how many tasks run at once, its units, its bytes, and its waves of tasks."""
 
     parallel: int
     units: int
     size: int
+    waves: int = sys.maxsize
 
 
 class Work(Protocol):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import fnmatch
 import os
@@ -12,6 +13,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.files.location import Location, Stat, resolve
@@ -43,10 +46,10 @@ class Listing:
 
     base: Location
     names: list[str]
-    stats: list[Stat]
+    stats: np.ndarray  # [files, 2] int64: size and modification time
 
     def file(self, number: int) -> File:
-        return File(self.base / self.names[number], self.names[number], *self.stats[number])
+        return File(self.base / self.names[number], self.names[number], *self.stats[number].tolist())
 
 
 def composed(name: str) -> str:
@@ -82,50 +85,70 @@ def list_files(
     A file named outright, or by a glob that ends in an extension, is taken whatever its extension.
     """
     endings = None if extensions is None else tuple(ending.lower() for ending in extensions)
-    found: dict[str, tuple[str, Stat]] = {}
-    folders = set()
+    found, folders = _Found(), set()
     for root in roots:
-        folder, files = _expand(root, endings)
-        folders.add(folder.path)
-        for path, real, stat in files:
-            # Of several names for one file, its own wins, and then the first in order.
-            if real not in found or (path != real, path) < (found[real][0] != real, found[real][0]):
-                found[real] = (path, stat)
+        folders.add(_expand(root, endings, found).path)
     base = roots[0].with_path(posixpath.commonpath(list(folders)))
     skip = len(posixpath.join(base.path, ""))
-    stats = {path[skip:]: stat for path, stat in found.values() if path not in exclude}
-    names = sorted(stats, key=_natural) if natural else sorted(sorted(stats), key=composed)
-    return Listing(base, names, [stats[name] for name in names])
+    paths, reals = found.paths, found.reals
+    kept = [at for at, path in enumerate(paths) if path not in exclude]
+    if reals or len(roots) > 1:
+        # Of several names for one file, its own wins, and then the first in order.
+        kept.sort(key=lambda at: (at in reals, paths[at]), reverse=True)
+        kept = list({reals.get(at, paths[at]): at for at in kept}.values())
+    for at, path in enumerate(paths):
+        paths[at] = path[skip:]
+    kept.sort(key=paths.__getitem__)
+    kept.sort(key=lambda at: (_natural if natural else composed)(paths[at]))
+    return Listing(base, [paths[at] for at in kept], np.frombuffer(found.stats, np.int64).reshape(-1, 2)[kept])
 
 
-def _expand(root: Location, endings: tuple[str, ...] | None) -> tuple[Location, list[tuple[str, str, Stat]]]:
-    """The folder that `root` counts from, and its files as (path, real path, stat)."""
+class _Found:
+    """Files as columns, since there may be millions. `reals` has the real path of those reached by a link."""
+
+    def __init__(self) -> None:
+        self.paths: list[str] = []
+        self.reals: dict[int, str] = {}
+        self.stats = array.array("q")
+
+    def add(self, path: str, real: str, stat: Stat) -> None:
+        if real != path:
+            self.reals[len(self.paths)] = real
+        self.paths.append(path)
+        self.stats.extend(stat)
+
+
+def _expand(root: Location, endings: tuple[str, ...] | None, found: _Found) -> Location:
+    """Add the files of `root` to `found`, and return the folder that they count from."""
     folder, pattern = root, list[str]()
     if not root.is_folder():
         if stat := root.stat():
-            return root.parent, [(root.path, root.path if root.remote else os.path.realpath(root.path), stat)]
+            found.add(root.path, root.path if root.remote else os.path.realpath(root.path), stat)
+            return root.parent
         while re.search(r"[*?\[]", folder.path) and not folder.is_folder():
             folder, pattern = folder.parent, [folder.name, *pattern]
         if not pattern or not folder.is_folder():
             raise LoaderError(f"{root}: there is no such file or folder. Check the path.")
         if re.search(r"\.\w+$", pattern[-1]):
             endings = None
-    depth = len(pattern) if pattern and "**" not in pattern else None
-    files = list(_walk_remote(folder) if folder.remote else _walk_local(folder, pattern[: depth or 0]))
-    if pattern:
-        skip = len(posixpath.join(folder.path, ""))
-        files = [file for file in files if _matches(file[0][skip:].split("/"), pattern)]
-    wanted = files if endings is None else [file for file in files if file[0].lower().endswith(endings)]
-    if not files:
+    skip, before, others = len(posixpath.join(folder.path, "")), len(found.paths), Counter[str]()
+    walk = _walk_remote(folder) if folder.remote else _walk_local(folder, [] if "**" in pattern else pattern)
+    for path, real, stat in walk:
+        if pattern and not _matches(path[skip:].split("/"), pattern):
+            continue
+        if endings is None or path.lower().endswith(endings):
+            found.add(path, real, stat)
+        else:
+            others[posixpath.splitext(path)[1] or "no extension"] += 1
+    if len(found.paths) > before:
+        return folder
+    if not others:
         raise LoaderError(f"{root}: {'nothing matches' if pattern else 'the folder has no files'}. Check the path.")
-    if not wanted:
-        seen = Counter(posixpath.splitext(file[0])[1] or "no extension" for file in files)
-        raise LoaderError(
-            f"{root}: no file ends in {some(endings or (), 20)}. It has "
-            f"{some([f'{count} {ending}' for ending, count in seen.most_common()])}. Check the path, or name "
-            "the files with a glob such as folder/**/*.ext."
-        )
-    return folder, wanted
+    raise LoaderError(
+        f"{root}: no file ends in {some(endings or (), 20)}. It has "
+        f"{some([f'{count} {ending}' for ending, count in others.most_common()])}. Check the path, or name "
+        "the files with a glob such as folder/**/*.ext."
+    )
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:

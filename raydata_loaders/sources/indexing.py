@@ -40,7 +40,6 @@ def open_table(scanner: Scanner, listing: Listing, cache: Cache, options: Option
         name: value for name, value in vars(options.limits).items() if name not in ("batch_bytes", "staged_bytes")
     }
     how = digest([_SCAN_VERSION, scanner.identity(), limits])
-    flat = np.fromiter((number for stat in listing.stats for number in stat), np.int64)
     places = Places(listing.base, cache)
 
     def build() -> tuple[dict[str, np.ndarray | Chunked], list[FileRef]]:
@@ -53,7 +52,9 @@ def open_table(scanner: Scanner, listing: Listing, cache: Cache, options: Option
         scanner.merge(draft, run)
         return _columns(draft, places), draft.files
 
-    table = Table(cache.arrays(f"index-{digest([how, _hash(listing.names, flat)])}", build), places, options.limits)
+    table = Table(
+        cache.arrays(f"index-{digest([how, _hash(listing.names, listing.stats)])}", build), places, options.limits
+    )
     enforce_budget(table.index.skipped, options.on_error, options.max_errors)
     return table
 
@@ -62,13 +63,13 @@ def _scan(scanner: Scanner, draft: Draft, how: str, options: Options, run: Runne
     listing = draft.listing
 
     def work() -> Iterator[tuple[tuple[int, int, int], str, int]]:
-        for number, (name, stat) in enumerate(zip(listing.names, listing.stats, strict=True)):
-            spans = scanner.pieces(name, stat.size)
+        for number, (name, size) in enumerate(zip(listing.names, listing.stats[:, 0].tolist(), strict=True)):
+            spans = scanner.pieces(name, size)
             for start, stop in spans:
                 yield (
                     (number, start, stop),
                     name,
-                    scanner.task_bytes if len(spans) > 1 else scanner.cost(name, stat.size),
+                    scanner.task_bytes if len(spans) > 1 else scanner.cost(name, size),
                 )
 
     bundles = bundle(work(), scanner.task_bytes)
@@ -115,7 +116,7 @@ def _columns(draft: Draft, places: Places) -> dict[str, np.ndarray | Chunked]:
             samples[number] += found.samples
             draft.counts.update(found.counts)
     parts = [part for owner, part in draft.parts if owner is None or owner in draft.found]
-    sizes, mtimes = np.array(listing.stats, np.int64).T
+    sizes, mtimes = listing.stats.T
     # A bad or empty file has no say in the stream, so deleting it does not spoil a saved state.
     used = np.flatnonzero(samples)
     data = _hash([composed(listing.names[number]) for number in used], sizes[used], samples[used])

@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import Listing
-from raydata_loaders.files.location import Stat
 from raydata_loaders.files.records import find_columns
 from raydata_loaders.index import FileRef
 from raydata_loaders.options import Options
@@ -40,7 +39,7 @@ def _spill(recipe: str, files: Sequence[tuple[str, Callable[[], Any]]], options:
                 for name, (_, make) in zip(names, files, strict=True)
             ]
             cache.save("inputs", refs, refs)
-    return Listing(cache.folder, names, [Stat(*ref[1:3]) for ref in refs])
+    return Listing(cache.folder, names, np.array([ref[1:3] for ref in refs]))
 
 
 def _numpy(value: Any) -> Any:

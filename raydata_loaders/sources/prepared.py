@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raydata_loaders.errors import LoaderError, Skipped
 from raydata_loaders.files.listing import Listing
-from raydata_loaders.files.location import Location, Stat
+from raydata_loaders.files.location import Location
 from raydata_loaders.index import FileRef, digest, text_column
 from raydata_loaders.sources.scanning import Draft, Found, PartWriter, Piece, Runner, Scanner
 from raydata_loaders.store import shards
@@ -51,7 +52,7 @@ class _ShardScanner(Scanner):
             damaged |= {str(first + int(row)): why for row, why in found.info["damaged"].items()}
             first += found.samples
         draft.parts = [(None, part) for _, part in draft.parts]
-        stats = [Stat(item["size"], item["mtime"]) for item in inputs]
+        stats = np.array([(item["size"], item["mtime"]) for item in inputs])
         draft.listing = Listing(draft.listing.base, [item["name"] for item in inputs], stats)
         draft.found = {number: [Found(item["samples"])] for number, item in enumerate(inputs)}
         draft.about.update({name: manifest[name] for name in ("recipe", "options", "shuffle")}, prepared=True)
@@ -80,4 +81,4 @@ def open_store(folder: Location, scanner: Scanner) -> tuple[Scanner, Listing]:
             problem = "missing" if stat is None else f"{stat.size:,} bytes long, not {shard['bytes']:,}"
             raise LoaderError(f"{folder / shard['file']}: the shard is {problem}. {_MEND}")
         stats.append(stat)
-    return _ShardScanner(manifest), Listing(folder, names, stats)
+    return _ShardScanner(manifest), Listing(folder, names, np.array(stats))

@@ -22,6 +22,7 @@ from raydata_loaders.store.cache import Arrays, Cache
 
 _RECHECK_SECONDS = 60
 _CHECK_SECONDS = 0.05
+_CHECK_SHARE = 0.02
 _WIDE_ROW_BYTES = 1 << 13  # From here on, copying rows one by one beats copying them twice.
 _STEP_BYTES = 1 << 18
 
@@ -93,7 +94,8 @@ def layout_of(shuffled: dict[str, Any], index: Index) -> Layout:
 class InputWatch:
     """Notices inputs that changed although we read their copies in the cache.
 
-    The copies are still right, so this may take its time: a moment of each task, and each file once a minute.
+    The copies are still right, so this may take its time: each file once a minute at most, and after a first
+    moment only a small share of the clock.
     """
 
     def __init__(self, table: Table) -> None:
@@ -105,14 +107,17 @@ class InputWatch:
         if table.prepared:
             return
         if now - self._since > _RECHECK_SECONDS:
-            self._since, self._unchecked = now, np.diff(table.index.starts) > 0
-        if self._unchecked.any():
+            self._since, self._spent, self._unchecked = now, 0.0, np.diff(table.index.starts) > 0
+        allowed = min(_CHECK_SECONDS, _CHECK_SECONDS + _CHECK_SHARE * (now - self._since) - self._spent)
+        if allowed > 0 and self._unchecked.any():
             files = table.index.find(ids)[0]
-            for number in dict.fromkeys(files[self._unchecked[files]].tolist()):
-                check_unchanged(table.input(number))
-                self._unchecked[number] = False
-                if time.monotonic() - now > _CHECK_SECONDS:
-                    return
+            for number in files[self._unchecked[files]]:
+                if self._unchecked[number]:
+                    check_unchanged(table.input(int(number)))
+                    self._unchecked[number] = False
+                    if time.monotonic() - now > allowed:
+                        break
+            self._spent += time.monotonic() - now
 
 
 class Gatherer:
