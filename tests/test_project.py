@@ -1,0 +1,68 @@
+"""The package's layout, its public names and cluster.yaml."""
+
+import ast
+
+import yaml
+
+import raydata_loaders as rl
+from tests import processes
+from tests.conftest import ROOT
+
+LAYERS = ["cli", "recipes", "preparing", "loader", "engine", "sources", "store", "plan", "transforms"]
+LAYERS += ["index", "files", "columns", "buffers", "options", "errors"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down_and_only_the_engine_touches_ray():
+    for path in (ROOT / "raydata_loaders").rglob("*.py"):
+        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for parts in (name.split(".") for name in imports(path) if not layer.startswith("__")):
+            if parts[0] == "raydata_loaders" and len(parts) > 1:
+                assert LAYERS.index(parts[1]) >= LAYERS.index(layer), (path, parts)
+            if parts[0] == "ray" and parts != ["ray", "data", "Dataset"]:  # That one is for annotations.
+                assert layer == "engine" or path.name == "demo.py", path
+                assert path.name == "internals.py" or not any(part.startswith("_") for part in parts), path
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    code = "import sys, raydata_loaders; print([*{'torch', 'librosa', 'scipy', 'ray', 'h5py'} & set(sys.modules)])"
+    assert processes.run(processes.python(code))[1] == "[]\n"
+
+
+def test_a_missing_extra_gives_the_install_command(tmp_path):
+    code = """
+        import sys, raydata_loaders as rl
+        sys.modules["soundfile"] = None
+        rl.audio_loader("a.wav", 8, engine="inline")
+    """
+    (tmp_path / "a.wav").write_bytes(b"RIFF")
+    assert 'pip install ".[audio]"' in processes.run(processes.python(code), cwd=tmp_path, check=False)[1]
+
+
+def test_every_public_name_exists_and_is_documented():
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    members = [name for name in vars(rl.Loader) if not name.startswith("_") and name != "batch_sampler"]
+    for owner, names in ((rl, rl.__all__), (rl.transforms, rl.transforms.__all__), (rl.Loader, members)):
+        for name in names:
+            assert getattr(owner, name).__doc__ and name in manual, name
+
+
+def test_cluster_yaml_passes_rays_schema_and_keeps_preprocessing_on_the_cpu_nodes():
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    validate_config(prepare_config(config))
+    nodes = config["available_node_types"]
+    assert [name for name, node in nodes.items() if node["resources"]["CPU"]] == ["preprocessing"]
+    assert (
+        nodes["training"]["resources"]["GPU"]
+        and 0 < nodes["preprocessing"]["min_workers"] < nodes["preprocessing"]["max_workers"]
+    )
+    assert "." in config["file_mounts"].values() and '".[all]"' in config["setup_commands"][-1]
