@@ -7,7 +7,7 @@ import contextlib
 import os
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,7 @@ def long_run(folder: str, cache: str, segments: int, pause: float) -> dict[str, 
         for _ in range(per_segment):
             next(batches)
         if segment % (dispatch.FEEDER_SEGMENTS // 2) == dispatch.FEEDER_SEGMENTS // 5 or segment == segments:
-            sizes = Counter({"trainer": private_megabytes(psutil.Process())})
+            sizes = defaultdict(float, trainer=private_megabytes(psutil.Process()))
             for process in psutil.Process().children(recursive=True):
                 sizes["feeder" if role(process) == "feeder" else "Ray and workers"] += private_megabytes(process)
             rows[segment] = {name: round(size) for name, size in sizes.items()} | {

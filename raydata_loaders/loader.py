@@ -79,13 +79,7 @@ class Loader:
         lineage: Sequence[Any] = (),
         maps: tuple[Map, ...] = (),
     ) -> Loader:
-        self._reader, self._options, self._subset, self._lineage, self._maps = (
-            reader,
-            options,
-            subset,
-            lineage,
-            maps,
-        )
+        self._reader, self._options, self._subset, self._lineage, self._maps = (reader, options, subset, lineage, maps)
         self._selection = Selection(reader, options, subset)
         self._plan = self._selection.plan
         about = reader.table.index.about

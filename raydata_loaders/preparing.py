@@ -65,12 +65,7 @@ def _plan(reader: Reader, shuffled: dict[str, Any] | None, shard_bytes: int) -> 
 
 
 def _write(
-    reader: Reader,
-    folder: Location,
-    shard: _Shard,
-    layout: Layout | None,
-    found: Sequence[str],
-    on_error: str,
+    reader: Reader, folder: Location, shard: _Shard, layout: Layout | None, found: Sequence[str], on_error: str
 ) -> tuple[dict[str, Any], list[Skipped], bool]:
     """Keep a sound shard among `found`, or write one. Returns its entry, its bad rows and whether it is new."""
     entry: dict[str, Any] = {"rows": shard.stop - shard.start}
@@ -78,11 +73,7 @@ def _write(
         data = (folder / name).read()
         if name.endswith(f"-{manifest.checksum([data])}.arrow"):
             damaged = shards.describe(pa.py_buffer(data), FileRef(name, 0, 0, False))[1]["damaged"]
-            return (
-                {"file": name, **entry, "bytes": len(data)},
-                [Skipped(*item) for item in damaged.values()],
-                False,
-            )
+            return ({"file": name, **entry, "bytes": len(data)}, [Skipped(*item) for item in damaged.values()], False)
     slots = np.arange(shard.start, shard.stop)
     ids = slots if layout is None else layout.ids(slots)
     InputWatch(reader.table).check(ids)
@@ -131,13 +122,7 @@ def prepare(
         calls = [
             Call(
                 functools.partial(
-                    _write,
-                    reader,
-                    folder,
-                    s._replace(files=()),
-                    layout,
-                    found.get(s.key, []),
-                    options.on_error,
+                    _write, reader, folder, s._replace(files=()), layout, found.get(s.key, []), options.on_error
                 ),
                 s.files,
             )

@@ -30,8 +30,7 @@ class _Functions(ray.data.Datasource):
     def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[ray.data.ReadTask]:
         return [
             ray.data.ReadTask(
-                functools.partial(_blocks, make),
-                BlockMetadata(self._rows[at] if self._rows else 1, None, None),
+                functools.partial(_blocks, make), BlockMetadata(self._rows[at] if self._rows else 1, None, None)
             )
             for at, make in enumerate(self._makers)
         ]

@@ -82,8 +82,7 @@ class Pacer:
         if total <= 0:
             return []
         count = max(
-            -(-total // per_task),
-            min(total, room.parallel) if self._seconds * total > 0.1 * self._steps else 1,
+            -(-total // per_task), min(total, room.parallel) if self._seconds * total > 0.1 * self._steps else 1
         )
         self._segments += 1
         stops = [start + total * (at + 1) // count for at in range(count)]

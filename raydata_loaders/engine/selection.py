@@ -42,13 +42,7 @@ class Selection:
         if subset is None and reader.bucketing() is None:
             arrays = build()[0]
         else:
-            key = [
-                table.arrays.file.name,
-                subset and subset.file.name,
-                reader.bucketing(),
-                options.batch_size,
-                run > 1,
-            ]
+            key = [table.arrays.file.name, subset and subset.file.name, reader.bucketing(), options.batch_size, run > 1]
             self._stored = table.places.cache.arrays(f"plan-{digest(key)}", build)
             arrays = self._stored.open()
         sizes, rows = np.array(arrays["sizes"]), np.array(arrays["rows"])

@@ -55,10 +55,7 @@ class Failure:
                     return {"_error": maker, "_trace": trace}
             except Exception:
                 continue
-        return {
-            "_error": (LoaderError, f"A task raised {error!r}, which cannot be pickled."),
-            "_trace": trace,
-        }
+        return {"_error": (LoaderError, f"A task raised {error!r}, which cannot be pickled."), "_trace": trace}
 
     def exception(self) -> Exception:
         if not self._trace:

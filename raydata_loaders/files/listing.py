@@ -74,10 +74,7 @@ def resolve_all(paths: Paths, filesystem: Any) -> list[Location]:
 
 
 def list_files(
-    roots: Sequence[Location],
-    extensions: Sequence[str] | None,
-    natural: bool = False,
-    exclude: Collection[str] = (),
+    roots: Sequence[Location], extensions: Sequence[str] | None, natural: bool = False, exclude: Collection[str] = ()
 ) -> Listing:
     """The files of `roots`, each once, in sorted or natural order.
 

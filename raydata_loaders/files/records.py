@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import itertools
 import json
 import posixpath
-import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from raydata_loaders.errors import BadData, some
+from raydata_loaders.errors import BadData
+from raydata_loaders.files.headers import (
+    HEAD_LINES,
+    NoColumn,
+    blank,
+    find_columns,
+    find_layout,
+    folded,
+    guess_layout,
+    long_fields,
+)
 from raydata_loaders.files.json_stream import check_depth, json_values
-from raydata_loaders.files.listing import File, composed
+from raydata_loaders.files.listing import File
 from raydata_loaders.files.parsing import open_binary, parsing
 from raydata_loaders.files.text import Text
 from raydata_loaders.options import Limits
@@ -28,15 +35,8 @@ _PACKED = (".bz2", ".xz", ".zst", ".lz4", ".zip")
 EXTENSIONS += tuple(ending + packing for ending in TEXT_FORMATS for packing in _PACKED)
 BY_LINE = (".txt", ".tsv", ".jsonl", ".ndjson")
 
-_HEAD_LINES = 30  # A header is looked for this far down.
-_DELIMITERS = "\t;|,"
-
 # A row's number, and its values or what is wrong with it.
 Row = tuple[int, "Sequence[Any] | BadData"]
-
-
-class _NoColumn(BadData):
-    pass
 
 
 def format_of(name: str) -> str:
@@ -49,60 +49,6 @@ def counted_in(name: str) -> str:
     return "record" if format_of(name) in (".json", ".parquet", ".arrow") else "line"
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", composed(name)).strip().casefold()
-
-
-def find_columns(wanted: Sequence[str], header: Sequence[str]) -> list[int]:
-    """Where each wanted column is. Failing an exact match, case, spacing and accents' form are ignored."""
-    places = []
-    for name in wanted:
-        matches = [at for at, cell in enumerate(header) if cell == name]
-        matches = matches or [at for at, cell in enumerate(header) if _plain(cell) == _plain(name)]
-        if len(matches) > 1:
-            raise BadData(f"{len(matches)} columns are called {name!r}", "Rename all but one")
-        if not matches:
-            raise _NoColumn(
-                f"there is no column {name!r}, only {some([repr(cell[:40]) for cell in header], 30)}",
-                "Name the columns with text= and columns=, and give names= if the file has no header",
-            )
-        places.append(matches[0])
-    return places
-
-
-@contextlib.contextmanager
-def _long_fields(limit: int) -> Iterator[None]:
-    before = csv.field_size_limit(limit)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(before)
-
-
-def _blank(cells: Sequence[str]) -> bool:
-    return not "".join(cells).strip()
-
-
-def _head(lines: Sequence[str], delimiter: str, quoted: bool) -> list[tuple[int, list[str]]]:
-    """The first rows that are not blank, each with the number of the line that it ends on."""
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader, rows = csv.reader((line + "\n" for line in lines), delimiter=delimiter, quoting=quoting), []
-    with contextlib.suppress(csv.Error):  # Reading the rows reports it, with its line.
-        for row in itertools.islice(itertools.filterfalse(_blank, reader), _HEAD_LINES):
-            rows.append((reader.line_num, row))
-    return rows
-
-
-def _first_lines(text: Text) -> list[str]:
-    """Enough to hold a header and some rows, and no more than a megabyte once that many are there."""
-    lines, size = [], 0
-    for line in itertools.islice(text.lines(), 20 * _HEAD_LINES):
-        lines.append(line)
-        if (size := size + len(line)) > 1 << 20 and len(lines) > 4:
-            break
-    return lines
-
-
 class Records:
     """The `wanted` columns of the rows that begin in a range of a file's bytes.
 
@@ -110,20 +56,9 @@ class Records:
     """
 
     def __init__(
-        self,
-        file: File,
-        wanted: Sequence[str],
-        names: Sequence[str] | None,
-        encoding: str | None,
-        limits: Limits,
+        self, file: File, wanted: Sequence[str], names: Sequence[str] | None, encoding: str | None, limits: Limits
     ) -> None:
-        self._file, self._wanted, self._names, self._encoding, self._limits = (
-            file,
-            wanted,
-            names,
-            encoding,
-            limits,
-        )
+        self._file, self._wanted, self._names, self._encoding, self._limits = (file, wanted, names, encoding, limits)
         self._format = format_of(file.name)
         self.count = 0
 
@@ -143,15 +78,15 @@ class Records:
         # Spreadsheets save tab-separated tables as .txt too.
         if self._format == ".txt" and len(self._names or self._wanted) == len(self._wanted) == 1:
             cells = next(filter(str.strip, text.lines()), "").strip().split("\t")
-            if len(cells) == 1 or _plain(self._wanted[0]) not in map(_plain, cells):
+            if len(cells) == 1 or folded(self._wanted[0]) not in map(folded, cells):
                 return ((number, (line,)) for number, line in lines if line.strip())
         return self._delimited(text, lines, start)
 
     @staticmethod
     def _check_keys(rows: Iterator[Sequence[Any] | BadData]) -> None:
         """If the first records all lack a column, that is one fault of the file and not one of each row."""
-        head = list(itertools.islice(rows, _HEAD_LINES))
-        if head and isinstance(head[0], _NoColumn) and all(isinstance(row, _NoColumn) for row in head):
+        head = list(itertools.islice(rows, HEAD_LINES))
+        if head and isinstance(head[0], NoColumn) and all(isinstance(row, NoColumn) for row in head):
             raise head[0]
 
     def _numbered(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
@@ -177,44 +112,9 @@ class Records:
                     raise BadData(f"from line {number:,} on, {problem}", fix) from None
                 yield number, BadData(problem, fix)
 
-    def _layout(self, text: Text) -> tuple[str, int, list[str]]:
-        """The delimiter, the line of the header or 0, and the columns' names."""
-        lines = _first_lines(text)
-        options: list[tuple[tuple[int, ...], str, int, list[str]]] = []
-        complaints = []
-        # On a tie the earlier wins: text and decimals are full of commas.
-        for delimiter in _DELIMITERS if self._format == ".csv" else "\t":
-            head = _head(lines, delimiter, self._format == ".csv")
-            if not any(line.strip(_DELIMITERS + " ") for line in lines) or not head:
-                return ",", 0, list(self._wanted)
-            widths, filled = [len(row) for _, row in head], [sum(map(bool, row)) for _, row in head]
-            if self._names:
-                named = list(map(_plain, head[0][1])) == list(map(_plain, self._names))
-                options.append(((widths.count(len(self._names)),), delimiter, named * head[0][0], list(self._names)))
-                continue
-            for at, (number, row) in enumerate(head):
-                # What stands above a header is a title: narrower than it, or set off by a blank line.
-                if (
-                    at
-                    and max(filled[:at]) >= filled[at]
-                    and (at > 3 or head[at - 1][0] == number - 1 or lines[number - 2].strip(_DELIMITERS + " "))
-                ):
-                    continue
-                try:
-                    find_columns(self._wanted, row)
-                except BadData as bad:
-                    complaints.append(((min(len(row), 2), widths.count(len(row)), filled[at], -at), bad))
-                    continue
-                # A title may equal a column's name. The header is then the wider row that those below fit.
-                fit = widths[at + 1 :].count(len(row)) * 2 >= len(head) - at - 1
-                options.append(((fit, filled[at] > 1, -at), delimiter, number, row))
-        if not options:
-            raise max(complaints, key=lambda complaint: complaint[0])[1]
-        return max(options, key=lambda option: option[0])[1:]
-
     def _delimited(self, text: Text, lines: Iterable[tuple[int, str]], start: int) -> Iterator[Row]:
-        with _long_fields(self._limits.line_length):
-            delimiter, header_line, header = self._layout(text)
+        with long_fields(self._limits.line_length):
+            delimiter, header_line, header = find_layout(text, self._wanted, self._names, self._format == ".csv")
             places = find_columns(self._wanted, header)
             width = len(header)
             needed = max(at for at, name in enumerate(header) if name.strip()) + 1
@@ -225,7 +125,7 @@ class Records:
             for number, cells in self._split(lines, delimiter):
                 if isinstance(cells, BadData):
                     yield number, cells
-                elif _blank(cells):
+                elif blank(cells):
                     continue
                 elif (
                     header_line
@@ -235,7 +135,7 @@ class Records:
                     and cells[0].lstrip("\ufeff") == header[0]
                 ):
                     yield number, BadData("it repeats the header", "Remove the line")
-                elif len(cells) == width or (len(cells) >= needed and _blank(cells[needed:])):
+                elif len(cells) == width or (len(cells) >= needed and blank(cells[needed:])):
                     yield number, [cells[at] for at in places]
                 else:
                     yield number, BadData(f"it has {len(cells)} fields, not {needed}", "Mend the line")
@@ -320,24 +220,17 @@ def peek(file: File, encoding: str | None, limits: Limits) -> tuple[list[str], l
     ending = format_of(file.name)
     if ending == ".txt":
         return [], []
-    with parsing("a table"), _long_fields(limits.line_length):
+    with parsing("a table"), long_fields(limits.line_length):
         if ending in (".csv", ".tsv"):
-            lines, quoted = _first_lines(Text(file, encoding, limits)), ending == ".csv"
-            tables = [[row for _, row in _head(lines, mark, quoted)] for mark in (_DELIMITERS if quoted else "\t")]
-            # The right delimiter gives many rows of one width, and a title has fewer cells.
-            shapes = [Counter(len(row) for row in rows if len(row) > 1).most_common(1) or [(1, 0)] for rows in tables]
-            best = max(range(len(tables)), key=lambda at: shapes[at][0][1])
-            rows = [row for row in tables[best] if len(row) == shapes[best][0][0]]
-            rows = list(itertools.dropwhile(lambda row: sum(map(bool, row)) < min(2, len(row)), rows))
-            return (rows[0], rows[1:]) if rows else ([], [])
+            return guess_layout(Text(file, encoding, limits), quoted=ending == ".csv")
         if ending == ".parquet":
             import pyarrow.parquet as pq
 
             with open_binary(file) as stream:
-                head = next(pq.ParquetFile(stream).iter_batches(_HEAD_LINES)).to_pylist()
+                head = next(pq.ParquetFile(stream).iter_batches(HEAD_LINES)).to_pylist()
         else:
             head = [
-                value for _, value in itertools.islice(json_values(Text(file, encoding, limits), limits), _HEAD_LINES)
+                value for _, value in itertools.islice(json_values(Text(file, encoding, limits), limits), HEAD_LINES)
             ]
     head = [record for record in head if isinstance(record, dict)]
     header = list(head[0]) if head else []

@@ -12,12 +12,7 @@ VERSION = 1
 
 
 def dump(position: Position, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "version": VERSION,
-        "epoch": position.epoch,
-        "batches": position.batches,
-        "fingerprint": dict(fingerprint),
-    }
+    return {"version": VERSION, "epoch": position.epoch, "batches": position.batches, "fingerprint": dict(fingerprint)}
 
 
 def load(state: Any, fingerprint: Mapping[str, Any], num_batches: int) -> Position:

@@ -23,13 +23,7 @@ Embeddings = Mapping[str, Any] | str | os.PathLike[str]
 
 
 def _reader(
-    paths: Paths,
-    embeddings: Any,
-    speaker: Any,
-    speakers: Any,
-    features: Any,
-    cropping: Cropping,
-    options: Options,
+    paths: Paths, embeddings: Any, speaker: Any, speakers: Any, features: Any, cropping: Cropping, options: Options
 ) -> AudioReader:
     if speaker is not None and not callable(speaker):
         raise TypeError(f"speaker must be a function from a relative path to a name, not {speaker!r}")

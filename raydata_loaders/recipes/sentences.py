@@ -13,7 +13,8 @@ from raydata_loaders.files.text import codec_name
 from raydata_loaders.loader import Loader, from_reader
 from raydata_loaders.options import Options, from_keywords, shared, shared_by_datasets, strings, whole
 from raydata_loaders.sources.memory import spill_corpus
-from raydata_loaders.sources.sentence_scan import Corpus, SentenceScanner, batch_key
+from raydata_loaders.sources.sentence_chunks import Corpus, batch_key
+from raydata_loaders.sources.sentence_scan import SentenceScanner
 from raydata_loaders.sources.sentences import Batching, SentenceReader
 from raydata_loaders.sources.subwords import Subwords
 from raydata_loaders.sources.vocab import Vocab, WordRules
@@ -116,8 +117,7 @@ def read_sentences(
     chosen = shared_by_datasets(options)
     batching = Batching.checked(None, None, None, 1, max_length, 0)
     return as_dataset(
-        _reader(paths, _corpus(text, columns, names, encoding, tokenizer, vocab, labels), batching, chosen),
-        chosen,
+        _reader(paths, _corpus(text, columns, names, encoding, tokenizer, vocab, labels), batching, chosen), chosen
     )
 
 

@@ -30,8 +30,7 @@ def _reader(paths: Any, key: str | Sequence[str] | None, axes: Sequence[str | No
     table = scan(scanner, paths if names is None else spill_sessions(paths, options), options)
     if nans := table.index.about["counts"].get("nan_values"):
         warnings.warn(
-            f"{table.places.base}: {nans:,} values are NaN, and batches keep them. Mask them in the loss.",
-            stacklevel=3,
+            f"{table.places.base}: {nans:,} values are NaN, and batches keep them. Mask them in the loss.", stacklevel=3
         )
     return SessionReader(table)
 

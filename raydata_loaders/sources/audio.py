@@ -70,10 +70,7 @@ class AudioScanner(Scanner):
                     f"it is {list(mel.shape)}, not [frames, {self._features.n_mels}]", "Transpose or rebuild it"
                 )
         else:
-            clip, mel = (
-                audio_files.probe(piece.file, out.limits),
-                np.empty((0, self._features.n_mels), np.float32),
-            )
+            clip, mel = (audio_files.probe(piece.file, out.limits), np.empty((0, self._features.n_mels), np.float32))
             frames = self._features.frames(clip.samples, clip.rate)
         out.add({"mel": Ragged(mel, np.array([len(mel)])), **_light(np.array([frames]), clip)})
         return Found(1, (mel.shape[1], clip is _READY))
@@ -255,10 +252,7 @@ class AudioReader(Reader):
                     sound, bad[at] = np.zeros(clip.samples, np.float32), error.at(self.table.shown(number))
                 sounds.append(resample(sound, clip.rate, self._features))
             audio = Ragged(np.concatenate(sounds), np.array([len(sound) for sound in sounds]))
-            rows: dict[str, Any] = {
-                "audio": audio,
-                "sample_rate": np.full(len(ids), self._features.sample_rate),
-            }
+            rows: dict[str, Any] = {"audio": audio, "sample_rate": np.full(len(ids), self._features.sample_rate)}
         else:
             mel, bad = self._whole(ids, gather)
             rows = {"mel": mel}

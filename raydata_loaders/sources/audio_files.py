@@ -35,21 +35,7 @@ DECODABLE = (
     ".rf64",
 )
 # These are listed so that they are refused by name, not passed over.
-UNDECODABLE = (
-    ".m4a",
-    ".m4b",
-    ".mp4",
-    ".aac",
-    ".wma",
-    ".webm",
-    ".mka",
-    ".amr",
-    ".ape",
-    ".wv",
-    ".ac3",
-    ".shn",
-    ".spx",
-)
+UNDECODABLE = (".m4a", ".m4b", ".mp4", ".aac", ".wma", ".webm", ".mka", ".amr", ".ape", ".wv", ".ac3", ".shn", ".spx")
 MELS = (".pt", ".npy")
 
 _SYSTEM_ERROR = 2

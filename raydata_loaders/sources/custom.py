@@ -147,10 +147,7 @@ class CustomScanner(Scanner):
         return Found(count, {"forms": forms, "sized": sized})
 
     def merge(self, draft: Draft, run: Runner) -> None:
-        draft.meta = {
-            **draft.keep_majority(lambda info: json.dumps(info, sort_keys=True)),
-            "light": ["length"],
-        }
+        draft.meta = {**draft.keep_majority(lambda info: json.dumps(info, sort_keys=True)), "light": ["length"]}
 
 
 class CustomReader(Reader):
@@ -162,11 +159,7 @@ class CustomReader(Reader):
 
     def options(self) -> dict[str, Any]:
         given = self.table.index.about["options"]
-        return {
-            "source": given["source"],
-            "settings": digest(given["settings"]),
-            "max_tokens": self._max_tokens,
-        }
+        return {"source": given["source"], "settings": digest(given["settings"]), "max_tokens": self._max_tokens}
 
     def row_bytes(self) -> int:
         return sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape, _ in self.table.meta["forms"].values())

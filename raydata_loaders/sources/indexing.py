@@ -66,11 +66,7 @@ def _scan(scanner: Scanner, draft: Draft, how: str, options: Options, run: Runne
         for number, (name, size) in enumerate(zip(listing.names, listing.stats[:, 0].tolist(), strict=True)):
             spans = scanner.pieces(name, size)
             for start, stop in spans:
-                yield (
-                    (number, start, stop),
-                    name,
-                    scanner.task_bytes if len(spans) > 1 else scanner.cost(name, size),
-                )
+                yield ((number, start, stop), name, scanner.task_bytes if len(spans) > 1 else scanner.cost(name, size))
 
     bundles = bundle(work(), scanner.task_bytes)
     tolerance = 0 if options.on_error == "raise" else math.inf if options.max_errors is None else options.max_errors

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_loaders.errors import BadData, LoaderError
+from raydata_loaders.files.headers import find_columns
 from raydata_loaders.files.listing import Listing
-from raydata_loaders.files.records import find_columns
 from raydata_loaders.index import FileRef
 from raydata_loaders.options import Options
 from raydata_loaders.store.cache import Cache, local_lock
@@ -25,11 +25,7 @@ def _spill(recipe: str, files: Sequence[tuple[str, Callable[[], Any]]], options:
     names = [f"memory-{at}-{mark}{suffix}" for at, (mark, (suffix, _)) in enumerate(zip(hashes, files, strict=True))]
     cache = Cache.open(
         options,
-        {
-            "recipe": recipe,
-            "path": "in memory",
-            "contents": hashlib.sha256("".join(names).encode()).hexdigest(),
-        },
+        {"recipe": recipe, "path": "in memory", "contents": hashlib.sha256("".join(names).encode()).hexdigest()},
     )
     with local_lock(cache.folder, "inputs.lock"):
         refs = cache.load("inputs")

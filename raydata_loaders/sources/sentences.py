@@ -14,7 +14,7 @@ from raydata_loaders.files.records import counted_in
 from raydata_loaders.options import strings, whole
 from raydata_loaders.plan.buckets import Buckets, by_structure
 from raydata_loaders.sources.reading import BadRows, Read, Reader, Request
-from raydata_loaders.sources.sentence_scan import ROW_NUMBER, batch_key
+from raydata_loaders.sources.sentence_chunks import ROW_NUMBER, batch_key
 from raydata_loaders.sources.vocab import Vocab
 from raydata_loaders.store.table import Gatherer, Table
 from raydata_loaders.transforms.padding import Rectangles

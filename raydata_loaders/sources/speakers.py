@@ -73,7 +73,7 @@ def speaker_arrays(
     if speaker is None:
         of_file = [index.text("speaker", number) for number in files]
     else:
-        given = [speaker(composed(index.name(number))) for number in files]
+        given: list[Any] = [speaker(composed(index.name(number))) for number in files]
         if None in given:
             raise LoaderError(f"{index.name(files[given.index(None)])}: speaker= returned None for it. Return a name.")
         of_file = [composed(str(name)) for name in given]

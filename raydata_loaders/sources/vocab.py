@@ -51,8 +51,7 @@ def _special(start_end: bool) -> tuple[str, ...]:
 def split_words(texts: Sequence[str], lowercase: bool) -> pa.LargeListArray:
     """The tokens of each text, as a list of strings."""
     array = pa.array(
-        [unicodedata.normalize("NFC", text.lower() if lowercase else text) for text in texts],
-        pa.large_string(),
+        [unicodedata.normalize("NFC", text.lower() if lowercase else text) for text in texts], pa.large_string()
     )
     spaced = pc.replace_substring_regex(array, _TOKEN, r" \1 ")
     # Splitting at every space leaves empty strings, which costs less than a second pass to avoid.

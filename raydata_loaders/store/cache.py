@@ -75,10 +75,7 @@ class Cache:
     def open(cls, options: Options, about: Mapping[str, Any]) -> Cache:
         top = cache_root(options) / _VERSION
         folder = top / digest(about)
-        notes = {
-            top / CACHE_MARK: "The cache of raydata-loaders.\n",
-            folder / "about.json": json.dumps(about),
-        }
+        notes = {top / CACHE_MARK: "The cache of raydata-loaders.\n", folder / "about.json": json.dumps(about)}
         for location, text in notes.items():
             if location.stat() is None:
                 location.write_bytes(text.encode())

@@ -82,10 +82,7 @@ def describe(data: pa.Buffer, file: FileRef) -> tuple[Part, Any]:
         about = json.loads(field.metadata[_KEY])
         rows, offsets = len(array), None
         if pa.types.is_large_list(field.type):
-            rows, offsets = (
-                len(array.values),
-                Span(file, offset(array.buffers()[1]), "int64", (len(array) + 1,)),
-            )
+            rows, offsets = (len(array.values), Span(file, offset(array.buffers()[1]), "int64", (len(array) + 1,)))
         values = Span(file, offset(array.buffers()[-1]), about["stored_dtype"], (rows, *about["stored_shape"]))
         columns[field.name] = Stored(values, Coding(about["dtype"], about["codec"], tuple(about["shape"])), offsets)
     return Part(batch.num_rows, columns), json.loads(reader.schema.metadata[_KEY])

@@ -175,13 +175,7 @@ class Gatherer:
         return Column(out, coding)
 
     def copy(
-        self,
-        name: str,
-        ids: np.ndarray,
-        skip: np.ndarray | int,
-        counts: np.ndarray,
-        out: np.ndarray,
-        to: np.ndarray,
+        self, name: str, ids: np.ndarray, skip: np.ndarray | int, counts: np.ndarray, out: np.ndarray, to: np.ndarray
     ) -> None:
         """From each ragged sample, copy `counts` items that follow the first `skip` into `out` at `to`."""
         first = self._table.light(f"{name}/start", ids) + skip

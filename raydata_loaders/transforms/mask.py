@@ -31,11 +31,7 @@ def cut_and_mask(windows: np.ndarray, lengths: np.ndarray, draws: np.ndarray, no
     for at in range(0, count, step):
         windows[at : at + step] |= masks[width - position[at : at + step]]
     coding = byte_coding(normalize)
-    return {
-        "source": Column(windows, coding),
-        "target": Column(target, coding),
-        "position": Column.of(position),
-    }
+    return {"source": Column(windows, coding), "target": Column(target, coding), "position": Column.of(position)}
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,12 @@ import numpy as np
 from raydata_loaders.errors import LoaderError, need
 from raydata_loaders.options import from_keywords, whole
 from raydata_loaders.transforms.draws import column, hashes, key
+from raydata_loaders.transforms.highpass import HighPass
 from raydata_loaders.transforms.padding import ragged
 
 _FRAMES_AT_ONCE = 128  # Their windows and spectra fit in the CPU's cache.
 _DITHER_PERIOD = 1 << 16
+_RESAMPLER_MARGIN = 512
 
 
 @dataclass(frozen=True)
@@ -79,47 +81,14 @@ class Spectrogram:
 
     def __init__(self, features: Features, bank: np.ndarray) -> None:
         self.features = f = features
-        self._signal, self._fft = need("scipy.signal", "audio"), need("scipy.fft", "audio")
+        self._fft = need("scipy.fft", "audio")
         self._bank = need("scipy.sparse", "audio").csr_array(bank)
-        self._window = self._signal.get_window("hann", f.n_fft).astype(np.float32)
+        self._window = need("scipy.signal", "audio").get_window("hann", f.n_fft).astype(np.float32)
         # The dither depends on the position alone, so a prepared store equals the raw files.
         noise = hashes(key("dither"), np.arange(_DITHER_PERIOD)) * 2.0**-64 - 0.5
         self._noise = (noise * f.dither).astype(np.float32)
-        self._margin = 512  # for the resampler
-        if f.highpass_hz:
-            self._sos = self._signal.butter(f.highpass_order, f.highpass_hz, "high", fs=f.sample_rate, output="sos")
-            self._responses: dict[int, np.ndarray] = {}
-            self._rest = self._signal.sosfilt_zi(self._sos)
-            # The filter rings for longer at a lower cutoff or a higher order. The defaults get 4,096.
-            ringing = f.sample_rate / f.highpass_hz * max(f.highpass_order, 5)
-            self._margin = max(self._margin, round(ringing * 4096 * 30 / (16000 * 5)))
-
-    def _highpass(self, x: np.ndarray) -> np.ndarray:
-        """`scipy.signal.sosfiltfilt`, without working out the initial state at every call."""
-        edge = min(3 * (self.features.highpass_order + 1), len(x) - 1)
-        x = np.concatenate([2 * x[0] - x[edge:0:-1], x, 2 * x[-1] - x[-2 : -edge - 2 : -1]], dtype=np.float64)
-        for _ in range(2):
-            x = self._signal.sosfilt(self._sos, x, zi=self._rest * x[0])[0][::-1]
-        return x[edge : len(x) - edge]
-
-    def _highpass_inside(self, x: np.ndarray) -> np.ndarray:
-        """The same filter as a product of spectra, at a third of the cost, for all of `x` but its margins."""
-        # Four overlapping rows, because SciPy transforms that many at once with vector instructions.
-        margin, inner = self._margin, len(x) - 2 * self._margin
-        step = -(-inner // 4)
-        size = self._fft.next_fast_len(step + 2 * margin, real=True)
-        rows = np.zeros((4, size), np.float32)
-        for at, row in enumerate(rows):
-            piece = x[at * step : at * step + size]
-            row[: len(piece)] = piece
-        if size not in self._responses:
-            if len(self._responses) > 64:
-                self._responses.clear()
-            response = self._signal.sosfreqz(self._sos, 2 * np.pi * np.fft.rfftfreq(size))[1]
-            self._responses[size] = np.abs(response).astype(np.float32) ** 2
-        spectrum = self._fft.rfft(rows)
-        spectrum *= self._responses[size]
-        return self._fft.irfft(spectrum, size, overwrite_x=True)[:, margin : margin + step].reshape(-1)[:inner]
+        self._highpass = HighPass(f.highpass_hz, f.highpass_order, f.sample_rate) if f.highpass_hz else None
+        self._margin = max(_RESAMPLER_MARGIN, self._highpass.margin if self._highpass else 0)
 
     def fill(
         self, out: np.ndarray, first: int, read: Callable[[int, int], np.ndarray], samples: int, rate: int
@@ -140,11 +109,8 @@ class Spectrogram:
         origin = ticks * (f.sample_rate // common)
         stop = min(samples, -(-(end + self._margin) * rate // f.sample_rate))
         x = resample(read(ticks * (rate // common), stop), rate, f)
-        if f.highpass_hz and self._margin <= begin and end + self._margin <= total:
-            x = self._highpass_inside(x[begin - origin - self._margin : end - origin + self._margin])
-        else:
-            x = (self._highpass(x) if f.highpass_hz else x)[begin - origin : end - origin].astype(np.float32)
-        x *= f.gain
+        x = self._highpass(x, begin - origin, end - origin) if self._highpass else x[begin - origin : end - origin]
+        x = x * np.float32(f.gain)
         phase = begin % _DITHER_PERIOD
         head = self._noise[phase : phase + len(x)]
         x[: len(head)] += head
