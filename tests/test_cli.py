@@ -1,6 +1,7 @@
 import json
 
 import matplotlib.image
+import numpy as np
 import pytest
 
 import raydata_loaders as rl
@@ -56,6 +57,13 @@ def test_errors_have_no_traceback(cli, tmp_path):
     ):
         with pytest.raises(SystemExit, match="^error: "):
             cli("inspect", *arguments)
+
+
+def test_an_error_that_asks_for_a_keyword_says_how_to_give_it(cli, tmp_path):
+    np.savez(tmp_path / "a.npz", first=np.ones((2, 3, 4)), second=np.ones((2, 3, 4)))
+    with pytest.raises(SystemExit, match=r"(?s)^error: \S+a\.npz: .* key=.*--set NAME=VALUE"):
+        cli("inspect", tmp_path / "a.npz")
+    assert "key='second'" in cli("inspect", tmp_path / "a.npz", "--set", "key=second")
 
 
 def test_version_and_help(capsys):

@@ -7,6 +7,7 @@ import ast
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -135,7 +136,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         args.run(args)
         sys.stdout.flush()
     except (LoaderError, TypeError) as error:  # A wrong --set is a TypeError.
-        sys.exit(f"error: {error}")
+        names_keyword = hasattr(args, "set") and re.search(r" [a-z_]+=", str(error))
+        sys.exit(
+            f"error: {error}" + ("\nOn this command line, give a keyword as --set NAME=VALUE." if names_keyword else "")
+        )
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

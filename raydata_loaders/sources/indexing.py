@@ -48,7 +48,9 @@ def open_table(scanner: Scanner, listing: Listing, cache: Cache, options: Option
         _scan(scanner, draft, how, options, run)
         if not any(found.samples for pieces in draft.found.values() for found in pieces):
             why = "".join(f"\n  {item}. {item.fix}." for item in draft.skipped[:20]) or " Check the path."
-            raise LoaderError(f"{listing.base}: there are no samples in its {len(listing.names):,} files.{why}")
+            count = len(listing.names)
+            where = draft.shown(0) if count == 1 else f"{listing.base}, {count:,} files"
+            raise LoaderError(f"{where}: there are no samples.{why}")
         scanner.merge(draft, run)
         return _columns(draft, places), draft.files
 
