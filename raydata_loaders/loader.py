@@ -189,6 +189,7 @@ class Loader:
 
     @property
     def num_samples(self) -> int:
+        """Samples in the data, or in this part of a split."""
         return self._plan.num_samples
 
     # The position

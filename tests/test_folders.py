@@ -3,6 +3,7 @@
 import os
 import shutil
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -165,3 +166,20 @@ def test_passing_io_errors_are_retried_and_lasting_ones_are_never_skipped(tmp_pa
     source._failures = 4
     with pytest.raises(rl.LoaderError, match="a.num: cannot read it"):
         list(loader)
+
+
+def test_a_folder_of_ours_can_be_listed_while_another_writer_renames_and_deletes_in_it(tmp_path):
+    folder = location.resolve(tmp_path)
+    (folder / "kept/a").write_bytes(b"12")
+
+    def churn():
+        for number in range(300):
+            (folder / f"{number}/b").write_bytes(b"")
+            shutil.rmtree(tmp_path / str(number))
+
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(churn)
+        while not writer.done():
+            assert folder.files()["kept/a"].size == 2
+        writer.result()
+    assert list(folder.files()) == ["kept/a"]

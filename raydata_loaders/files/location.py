@@ -98,8 +98,11 @@ class Location:
 
     def files(self, recursive: bool = True) -> dict[str, Stat]:
         """The files below this folder, by relative path. A missing folder has none."""
+        remote = self.remote
+        if remote is None:
+            return self.retry("read", lambda: _local_files(self.path, recursive))
         selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        infos = self.retry("read", lambda: (self.remote or pafs.LocalFileSystem()).get_file_info(selector))
+        infos = self.retry("read", lambda: remote.get_file_info(selector))
         skip = len(posixpath.join(self.path, ""))
         return {info.path[skip:]: stat_of(info) for info in infos if info.is_file}
 
@@ -173,6 +176,20 @@ def local_stat(path: str) -> Stat | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     return None if S_ISDIR(found.st_mode) else Stat(found.st_size, found.st_mtime_ns)
+
+
+def _local_files(folder: str, recursive: bool) -> dict[str, Stat]:
+    """pyarrow's own listing fails if another process renames or deletes an entry meanwhile."""
+    found = {}
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.is_dir(follow_symlinks=False):
+                with contextlib.suppress(FileNotFoundError):
+                    stat = entry.stat(follow_symlinks=False)
+                    found[entry.name] = Stat(stat.st_size, stat.st_mtime_ns)
+            elif recursive:
+                found |= {f"{entry.name}/{name}": inner for name, inner in _local_files(entry.path, True).items()}
+    return found
 
 
 def is_uri(path: Any) -> bool:
