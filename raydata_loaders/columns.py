@@ -12,6 +12,7 @@ import numpy as np
 from raydata_loaders import buffers
 
 _CHECK_BYTES = 1 << 20  # Work on this much at a time, so that several passes stay in the CPU's cache.
+_LOOKUP_BYTES = 1 << 14  # NumPy first copies a lookup's keys to int64, and that copy should stay there too.
 
 
 class Coding(NamedTuple):
@@ -148,5 +149,8 @@ def widen(values: np.ndarray, coding: Coding) -> np.ndarray:
         bits = np.unpackbits(values, axis=1, count=width)
         np.multiply(bits, _one(coding.dtype), out=out.reshape(-1, width), casting="unsafe")
     else:
-        _bit_table(coding.dtype).take(values, axis=0, mode="wrap", out=out.reshape(*values.shape, 8))
+        table, eights = _bit_table(coding.dtype), out.reshape(*values.shape, 8)
+        step = max(1, _LOOKUP_BYTES // values.shape[1])
+        for at in range(0, len(values), step):
+            table.take(values[at : at + step], axis=0, mode="wrap", out=eights[at : at + step])
     return out

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import pickle
 import queue
 import threading
@@ -29,6 +30,8 @@ def run_call(call: bytes) -> Any:
 
 class Feeder:
     def __init__(self) -> None:
+        # With a thread to fetch metadata, the scheduler spins while that thread waits. Ray reads this on import.
+        os.environ.setdefault("RAY_DATA_METADATA_PREFETCH_ON_THREAD", "0")
         import ray.data
 
         # Failures reach the trainer as exceptions, and the rest is noise.
@@ -37,6 +40,7 @@ class Feeder:
         context = ray.data.DataContext.get_current()
         context.execution_options = ray.data.ExecutionOptions(preserve_order=True)
         context.max_errored_blocks = 0
+        context.op_resource_reservation_enabled = False  # A segment has one operator, and is bounded already.
         context.enable_progress_bars = False
         context.memory_usage_poll_interval_s = None  # It walks the page tables of all mapped files.
         context.print_on_execution_start = False

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders import buffers
 from raydata_loaders.columns import Coding, Column, bounds, groups
 from raydata_loaders.errors import BadData, LoaderError, some
 from raydata_loaders.index import FileRef, Span, Stored
@@ -202,11 +201,7 @@ class SessionReader(Reader):
             shapes = [
                 (rows, *self._shapes(s)[key][1:]) for rows, s in zip(request.sizes.tolist(), sessions, strict=True)
             ]
-            edges = bounds([math.prod(shape) for shape in shapes])
-            flat = buffers.empty(edges[-1:].tolist(), request.gather.stored_dtype(key, request.ids))
-            for at, ids in enumerate(np.split(request.ids, bounds(request.sizes)[1:-1])):
-                request.gather.rows(key, ids, flat[edges[at] : edges[at + 1]].reshape(shapes[at]))
-            columns[key] = Column.flat(flat, shapes, "float32")
+            columns[key] = Column.flat(request.gather.end_to_end(key, request.ids), shapes, "float32")
         return Read(columns | {name: Column.of(values) for name, values in labels.items()})
 
     def stored_bytes(self) -> np.ndarray:

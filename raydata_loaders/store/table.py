@@ -146,11 +146,21 @@ class Gatherer:
             self._maps[span.file] = mapped(file, most)
         return np.ndarray(span.shape, span.dtype, self._maps[span.file], span.offset), starts
 
-    def stored_dtype(self, name: str, ids: np.ndarray) -> np.dtype:
-        """The narrowest dtype that holds these samples of a column that is stored plain."""
-        return np.result_type(*{stored.values.dtype for stored, _, _ in self._parts(name, ids)})
+    def end_to_end(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """Rows of a plain column whose parts differ in shape: flat, in the narrowest dtype that holds them."""
+        parts, widths = self._parts(name, ids), np.empty(len(ids), np.int64)
+        for stored, at, _ in parts:
+            widths[at] = math.prod(stored.values.shape[1:])
+        edges = bounds(widths)
+        out = buffers.empty([int(edges[-1])], np.result_type(*{stored.values.dtype for stored, _, _ in parts}))
+        for stored, at, rows in parts:
+            source, rows = self._fetch(stored.values, rows, 1)
+            source, width = source.reshape(len(source), -1), int(widths[at[0]])
+            for target, row in zip(edges[at].tolist(), rows.tolist(), strict=True):
+                out[target : target + width] = source[row]
+        return out
 
-    def rows(self, name: str, ids: np.ndarray, out: np.ndarray | None = None) -> Column:
+    def rows(self, name: str, ids: np.ndarray) -> Column:
         """`[N, ...]`, still narrow if all the parts in use are narrowed alike."""
         parts = self._parts(name, ids)
         alike = len({(stored.coding, stored.values.dtype) for stored, _, _ in parts}) == 1
@@ -158,11 +168,10 @@ class Gatherer:
         shape, dtype = span.shape[1:], np.dtype(span.dtype)
         if not alike:
             shape, dtype, coding = coding.shape or shape, carrier(coding.dtype), Coding(coding.dtype)
-        if out is None:
-            out = buffers.empty((len(ids), *shape), dtype)
+        out = buffers.empty((len(ids), *shape), dtype)
         for stored, at, rows in parts:
             source, rows = self._fetch(stored.values, rows, 1)
-            if len(parts) == 1 and out.dtype == source.dtype:
+            if len(parts) == 1:
                 source.take(rows, axis=0, out=out, mode="clip")  # The default mode copies twice.
             elif out[0].nbytes >= _WIDE_ROW_BYTES and stored.coding.codec == "plain":
                 for target, row in zip(at.tolist(), rows.tolist(), strict=True):

@@ -50,9 +50,8 @@ class HighPass:
     def _rumble(self, x: np.ndarray) -> np.ndarray:
         """What the filter removes from `x[margin:-margin]`."""
         step, count = self._step, len(x) // self._step
-        shares = self._spline @ x[: count * step].reshape(count, step).T
         slow = np.zeros(count + _SPLINE - 1)
-        for at, share in enumerate(shares):
+        for at, share in enumerate(self._spline @ x[: count * step].reshape(count, step).T):
             slow[_SPLINE - 1 - at : len(slow) - at] += share
         slow = np.convolve(slow, self._taps, "valid").astype(np.float32)
         rumble = (np.ascontiguousarray(sliding_window_view(slow, _SPLINE)[:, ::-1]) @ self._spline).reshape(-1)
