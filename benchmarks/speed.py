@@ -39,7 +39,7 @@ def ours(name: str, folder: str, cache: str, engine: str, seconds: float) -> dic
     on_ray = engine == "ray"
     warm(loader._reader.table.places.cache.folder.path, folder if loader._reader.table.prepared else None)
     batches = loader.iter_torch_batches(repeat=True)
-    return {"rate": rate(batches, 10 if on_ray else 1, 3 * seconds if on_ray else seconds / 2)}
+    return {"rate": rate(batches, 12 if on_ray else 1, 3 * seconds if on_ray else seconds / 2)}
 
 
 def peer(function: str, folder: str, workers: int | None, seconds: float) -> dict[str, Any]:

@@ -68,22 +68,23 @@ class Feeder:
             self._held = {key: refs for key, refs in self._held.items() if key >= self._oldest}
             held = self._held[number] = []
             self._turn.notify_all()
-            # Each starts when the one before is half done. With two at work no CPU waits for a scheduler, and
-            # with more, all would finish late.
+            # Each starts once the one before has handed all its tasks to Ray. Side by side, both would end late.
             self._turn.wait_for(lambda: number <= max(self._launched + 1, self._oldest))
         name = self._ids.get()
         try:
             if number < self._oldest:
                 return
-            if len(calls) <= settings["concurrency"]:
+            # The scheduler looks for finished tasks ten times a second, so a second one waits for each CPU.
+            queued = settings["concurrency"] * (1 if settings.get("num_cpus") == 0 else 2)
+            if len(calls) <= queued:
                 self._let_next_start(number)
             # Ray would retry a crashing task for ever. After one retry, the dispatcher takes over.
             makers = [functools.partial(run_call, call) for call in calls]
-            dataset = from_functions("Segment", makers, max_retries=1, **settings)
+            dataset = from_functions("Segment", makers, max_retries=1, **{**settings, "concurrency": queued})
             internals.reuse_id(dataset, name)
             for ref in internals.block_refs(dataset):
                 held.append(ref)
-                if 2 * len(held) >= len(calls) - settings["concurrency"]:
+                if len(held) + queued >= len(calls):
                     self._let_next_start(number)
                 yield [ref]
         finally:
