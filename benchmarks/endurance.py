@@ -17,7 +17,7 @@ import ray
 
 from benchmarks.measure import isolated, private_megabytes, role
 from benchmarks.workloads import WORKLOADS, files_of
-from raydata_loaders.engine import dispatch, pacing
+from raydata_loaders.engine import pacing
 
 
 def _loop(batches: Iterator[Any] | None, seconds: float) -> float:
@@ -51,7 +51,7 @@ def _cpu_seconds() -> Counter[str]:
 
 
 def long_run(folder: str, cache: str, segments: int, pause: float) -> dict[str, Any]:
-    """With one batch to a task and two tasks to a segment, days' worth of segments pass in minutes."""
+    """With one batch to a task and one task for each CPU, hours' worth of segments pass in minutes."""
     logs = Path(os.environ.setdefault("RAY_TMPDIR", tempfile.mkdtemp())) / "ray" / "session_latest"
     pacing.ON_RAY = pacing.Aim(1e-9, 1, 1)
     loader = WORKLOADS["bytes"].loader(folder, cache_dir=cache, prefetch=4)
@@ -60,7 +60,7 @@ def long_run(folder: str, cache: str, segments: int, pause: float) -> dict[str, 
     for segment in range(1, segments + 1):
         for _ in range(per_segment):
             next(batches)
-        if segment % (dispatch.FEEDER_SEGMENTS // 2) == dispatch.FEEDER_SEGMENTS // 5 or segment == segments:
+        if segment % 800 == 0:
             sizes = defaultdict(float, trainer=private_megabytes(psutil.Process()))
             for process in psutil.Process().children(recursive=True):
                 sizes["feeder" if role(process) == "feeder" else "Ray and workers"] += private_megabytes(process)
@@ -111,7 +111,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "training loop": (training_loop, place("bytes")),
         "1 rank": (ranks, {"name": "audio", **place("audio"), "world_size": 1, "together": 1}),
         "8 ranks": (ranks, {"name": "audio", **place("audio"), "world_size": 8, "together": 1}),
-        "long run": (long_run, {**place("bytes"), "segments": 3200, "pause": args.pause}),
+        "long run": (long_run, {**place("bytes"), "segments": 4000, "pause": args.pause}),
     }
     results = {}
     for label, (function, arguments) in calls.items():

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import pickle
 import sys
 import time
 
@@ -12,6 +13,8 @@ import ray
 
 import raydata_loaders as rl
 from raydata_loaders.engine import dispatch, internals, pacing
+from raydata_loaders.engine.feeder import Feeder
+from raydata_loaders.engine.wire import unpack
 from tests import inputs, processes
 from tests.streams import assert_same, real, run_ranks
 
@@ -188,9 +191,35 @@ def test_rays_private_api_is_as_we_use_it():
     assert [block.num_rows for block in ray.get(list(internals.block_refs(dataset)))] == [2, 2, 2]
 
 
+def test_a_feeder_leaves_nothing_of_a_segment_in_rays_tables():
+    def sizes(feeder):
+        from ray.actor import _ActorClassMethodMetadata
+        from ray.data._internal import remote_fn, stats
+        from ray.experimental.internal_kv import _internal_kv_list
+
+        reported = ray.get(stats.get_or_create_stats_actor().get_datasets.remote())
+        return (
+            len(reported),
+            len(remote_fn.CACHED_FUNCTIONS),
+            len(_internal_kv_list(b"", namespace="fun")),
+            sum("Coordinator" in key.class_name for key in _ActorClassMethodMetadata._cache),
+        )
+
+    feeder, seen = ray.remote(num_cpus=0)(Feeder).remote(), []
+    for number in range(1, 5):
+        (ref,) = ray.get(next(feeder.run.remote([pickle.dumps(int)], {"concurrency": 1}, number, number)))
+        assert unpack(ray.get(ref)) == 0
+        seen.append(ray.get(feeder.__ray_call__.remote(sizes)))
+    ray.kill(feeder)
+    assert seen[1] == seen[3]
+
+
 def test_without_that_api_the_fallbacks_work(monkeypatch):
     monkeypatch.delattr(ray._private.node.Node, "start_api_server")
     with internals.without_dashboard() as left_out:
         assert not left_out
+    monkeypatch.setattr(internals.importlib, "import_module", lambda name: os)
+    assert not (internals.without_stats_actor() or internals.export_task_once() or internals.find_coordinator_once())
+    monkeypatch.undo()
     public = type("Public", (), {"to_arrow_refs": ray.data.range(6, override_num_blocks=3).to_arrow_refs})()
     assert not internals.reuse_id(public, "abc") and len(list(internals.block_refs(public))) == 3

@@ -21,6 +21,7 @@ from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.location import Location
 
 _EMBEDDED = {
+    "RAY_task_events_max_num_task_in_gcs": "1000",  # The default keeps some 400 MB for a dashboard.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's name for "listen on loopback only"
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",

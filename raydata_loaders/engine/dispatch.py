@@ -20,7 +20,7 @@ from raydata_loaders.engine.wire import unpack
 from raydata_loaders.engine.work import Room, Task, Work
 from raydata_loaders.errors import LoaderError, some
 
-FEEDER_SEGMENTS = 1000  # Ray Data keeps a little of every Dataset, so a feeder retires after this many.
+FEEDER_SEGMENTS = 20_000  # Whatever Ray Data keeps of a Dataset is freed when a feeder retires, after this many.
 _ATTEMPTS = 3
 _SEGMENT_BYTES = 384 << 20  # for each task that runs at once. The less is in flight, the sooner its memory is warm.
 

@@ -34,6 +34,9 @@ class Feeder:
         os.environ.setdefault("RAY_DATA_METADATA_PREFETCH_ON_THREAD", "0")
         import ray.data
 
+        internals.without_stats_actor()
+        internals.export_task_once()
+        internals.find_coordinator_once()
         # Failures reach the trainer as exceptions, and the rest is noise.
         logging.disable()
         warnings.simplefilter("ignore")

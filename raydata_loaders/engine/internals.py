@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
 
-@contextlib.contextmanager
-def _replaced(module: str, owner: str | None, name: str, value: Any) -> Iterator[bool]:
+def _holder(module: str, owner: str | None, *names: str) -> Any:
+    """The module, or its class `owner`, if it still has all of `names`."""
     try:
         target: Any = importlib.import_module(module)
-        target = getattr(target, owner) if owner else target
-        before = getattr(target, name)
-    except (ImportError, AttributeError):
+    except ImportError:
+        return None
+    target = getattr(target, owner, None) if owner else target
+    return target if all(hasattr(target, name) for name in names) else None
+
+
+@contextlib.contextmanager
+def _replaced(module: str, owner: str | None, name: str, value: Any) -> Iterator[bool]:
+    if (target := _holder(module, owner, name)) is None:
         yield False
         return
+    before = getattr(target, name)
     setattr(target, name, value)
     try:
         yield True
@@ -67,10 +76,49 @@ def started_cluster() -> str | None:
     return read_ray_address() or None
 
 
-def reuse_id(dataset: Any, name: str) -> bool:
-    """Every new Dataset id leaks about a megabyte in Ray's stats actor and agent, and a log file.
+def without_stats_actor() -> bool:
+    """For a feeder's own process. Ray's stats actor and agent keep metrics of every Dataset's start for ever.
 
-    Fallback: the leak.
+    Fallback: they grow by some 30 KB a segment.
+    """
+    reports = ("register_dataset_to_stats_actor", "update_execution_metrics")
+    manager = _holder("ray.data._internal.stats", "_StatsManager", "gen_dataset_id_from_stats_actor", *reports)
+    if manager:
+        manager.gen_dataset_id_from_stats_actor = lambda: uuid.uuid4().hex
+        for name in reports:
+            setattr(manager, name, lambda *args, **kwargs: None)
+    return manager is not None
+
+
+def export_task_once() -> bool:
+    """For a feeder's own process. Each Dataset exports its task anew, and no process ever forgets one.
+
+    Only a label tells them apart, and that is set again on each call. Fallback: the head node and the feeder
+    grow by some 30 KB a segment.
+    """
+    operator = _holder("ray.data._internal.execution.operators.task_pool_map_operator", None, "cached_remote_fn")
+    if operator:
+        cached = operator.cached_remote_fn
+        operator.cached_remote_fn = lambda fn, _labels=None, **options: cached(fn, **options)
+    return operator is not None
+
+
+def find_coordinator_once() -> bool:
+    """For a feeder's own process. Each Dataset defines the autoscaling actor's class anew, and Ray keeps them all.
+
+    Fallback: the feeder grows by some 20 KB a segment, until it retires.
+    """
+    name = "get_or_create_autoscaling_coordinator"
+    module = _holder("ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator", None, name)
+    if module:
+        setattr(module, name, functools.cache(getattr(module, name)))
+    return module is not None
+
+
+def reuse_id(dataset: Any, name: str) -> bool:
+    """Every new Dataset id leaves a log file behind.
+
+    Fallback: a file for each segment.
     """
     if known := hasattr(dataset, "_set_uuid"):
         dataset._set_uuid(name)
