@@ -99,7 +99,7 @@ def on_cores(folder: str, cache: str, cores: int, seconds: float) -> dict[str, A
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     os.environ["RAY_OVERRIDE_RESOURCES"] = f'{{"CPU": {cores}}}'
     loader = WORKLOADS["audio"].loader(folder, cache_dir=cache)
-    return {"rate": rate(loader.iter_torch_batches(repeat=True), 24 / cores, 2.5 * seconds)}
+    return {"rate": rate(loader.iter_torch_batches(repeat=True), 12, 16 * seconds)}
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:

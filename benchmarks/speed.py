@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import os
 import shutil
 import statistics
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import raydata_loaders as rl
+from benchmarks import ceilings
 from benchmarks.measure import isolated, rate, warm
 from benchmarks.workloads import WORKLOADS, files_of
 from raydata_loaders.engine.cluster import connect
@@ -39,7 +41,9 @@ def ours(name: str, folder: str, cache: str, engine: str, seconds: float) -> dic
     on_ray = engine == "ray"
     warm(loader._reader.table.places.cache.folder.path, folder if loader._reader.table.prepared else None)
     batches = loader.iter_torch_batches(repeat=True)
-    return {"rate": rate(batches, 12 if on_ray else 1, 3 * seconds if on_ray else seconds / 2)}
+    # A segment of raw audio takes seconds, and one late task holds back those behind it.
+    longer = 10 if name == "audio" and not loader._reader.table.prepared else 3
+    return {"rate": rate(batches, 12 if on_ray else 1, longer * seconds if on_ray else seconds / 2)}
 
 
 def peer(function: str, folder: str, workers: int | None, seconds: float) -> dict[str, Any]:
@@ -64,6 +68,9 @@ def _contenders(name: str, folder: Path, cache: Path, store: Path | None, args: 
             if len(options) > 1:
                 options = [max(options, key=lambda option: isolated(peer, **option, seconds=1.5)["rate"])]
             found[label] = (peer, options[0])
+    found["ceiling: writing"] = (ceilings.writing, {"name": name, "folder": folder, "cache": cache})
+    if name == "audio":
+        found["ceiling: decoding"] = (ceilings.decoding, {"folder": folder, "workers": os.cpu_count()})
     return {label: call for label, call in found.items() if args.only in label}
 
 
@@ -105,7 +112,8 @@ def chart(results: dict[str, Any], out: Path) -> None:
 
     figure = Figure(figsize=(12, 2.4 * -(-len(results) // 2)), layout="constrained")
     for at, (name, result) in enumerate(results.items(), 1):
-        axes, rows = figure.add_subplot(-(-len(results) // 2), 2, at), result["rates"]
+        axes = figure.add_subplot(-(-len(results) // 2), 2, at)
+        rows = {label: row for label, row in result["rates"].items() if not label.startswith("ceiling")}
         medians = [row["median"] for row in rows.values()]
         spread = [
             [row["median"] - row["low"] for row in rows.values()],
