@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -222,3 +223,12 @@ def test_an_ordinary_source_is_rescanned_when_its_settings_change_and_its_errors
     with pytest.raises(ValueError) as caught:
         rl.Loader(Pieces(2), inputs.write(path, "sixty"), 5, engine="inline")
     assert str(path) in caught.value.__notes__[0]
+
+
+def test_the_loader_keeps_no_batch_that_it_has_handed_out(tmp_path):
+    batches = rl.byte_loader(inputs.byte_files(tmp_path, [4000]), 16, 4, engine="inline").iter_torch_batches()
+    earlier = []
+    for _ in range(40):
+        latest = [weakref.ref(tensor) for tensor in next(batches).values()]
+        assert all(tensor() is None for tensor in earlier)
+        earlier = latest

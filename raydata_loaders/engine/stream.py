@@ -92,9 +92,9 @@ class Stream:
         )
 
     def next(self, tally: Tally, skipped: list[Skipped]) -> dict[str, Any]:
-        while (item := next(self._batches, None)) is None:
+        while (batch := next(self._batches, None)) is None:
             self._next_block(tally)
-        at, batch, (samples, real, padded) = item
+        at, (samples, real, padded) = next(self._tallies)
         if at in self._bad:
             tally.bad.update(self._bad[at])
             enforce_budget([*skipped, *tally.bad.values()], self._options.on_error, self._options.max_errors)
@@ -118,7 +118,7 @@ class Stream:
             raise block.exception()
         self._pacer.measure(block)
         self._bad = block.bad
-        self._batches = zip(range(len(block.sizes)), self._delivery.batches(block), block.tally.tolist(), strict=True)
+        self._batches, self._tallies = self._delivery.batches(block), enumerate(block.tally.tolist())
 
     def close(self) -> None:
         self._results = self._batches = iter(())

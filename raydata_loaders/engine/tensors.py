@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import warnings
 from collections.abc import Iterator
@@ -67,9 +66,12 @@ class Delivery:
     def _column(self, block: Block, column: Column) -> Iterator[torch.Tensor]:
         count, edges = len(block.sizes), block.edges(column).tolist()
         step = max(1, min(256, _CHUNK_BYTES * count // max(1, column.wide_bytes)))
-        chunks = (self._tensors(column, edges[first : first + step + 1], first) for first in range(0, count, step))
-        return itertools.chain.from_iterable(chunks)
+        for first in range(0, count, step):
+            tensors = self._tensors(column, edges[first : first + step + 1], first)[::-1]
+            while tensors:
+                yield tensors.pop()
 
     def batches(self, block: Block) -> Iterator[dict[str, torch.Tensor]]:
-        columns = [self._column(block, column) for column in block.columns.values()]
-        return (dict(zip(block.columns, tensors, strict=True)) for tensors in zip(*columns, strict=True))
+        """It keeps no batch that it has handed out, so the next can reuse memory that is still in the CPU's cache."""
+        columns = [(name, self._column(block, column)) for name, column in block.columns.items()]
+        return ({name: next(tensors) for name, tensors in columns} for _ in range(len(block.sizes)))
