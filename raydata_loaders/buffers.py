@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 _SMALLEST = 1 << 17
-_KEPT_BYTES = 160 << 20
+_KEPT_BYTES = 320 << 20
 _KEPT_COUNT = 32
 
 _lock = threading.Lock()

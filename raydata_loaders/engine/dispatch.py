@@ -22,7 +22,7 @@ from raydata_loaders.errors import LoaderError, some
 
 FEEDER_SEGMENTS = 20_000  # Whatever Ray Data keeps of a Dataset is freed when a feeder retires, after this many.
 _ATTEMPTS = 3
-_SEGMENT_BYTES = 384 << 20  # for each task that runs at once. The less is in flight, the sooner its memory is warm.
+_SEGMENT_BYTES = 768 << 20  # for each task that runs at once, if all in flight fit a third of the object store
 
 _run_directly = ray.remote(max_retries=0, scheduling_strategy="SPREAD")(run_call)
 

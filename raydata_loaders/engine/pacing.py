@@ -22,7 +22,7 @@ class Aim(NamedTuple):
 
 
 # A task costs Ray about 20 ms and a segment 100 ms, however small they are.
-ON_RAY = Aim(0.5, 64 << 20, 8)
+ON_RAY = Aim(0.5, 128 << 20, 8)
 INLINE = Aim(0.05, 4 << 20, 1)
 _MOST_STEPS = 8192
 
