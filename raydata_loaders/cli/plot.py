@@ -27,6 +27,7 @@ def _board(axes: Any, row: np.ndarray) -> None:
         for piece, rank, file in np.argwhere(planes[:6]):
             glyph = ("♙♘♗♖♕♔" if planes[6, rank, file] else "♟♞♝♜♛♚")[piece]
             axes.text(file, rank, glyph, ha="center", va="center", fontsize=17)
+        axes.set_xlabel("hollow pieces move next", fontsize=8)
     else:
         axes.imshow(planes.sum(axis=0), origin="lower")
     axes.set(xticks=[], yticks=[])
