@@ -110,10 +110,15 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 def chart(results: dict[str, Any], out: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 2.4 * -(-len(results) // 2)), layout="constrained")
-    for at, (name, result) in enumerate(results.items(), 1):
-        axes = figure.add_subplot(-(-len(results) // 2), 2, at)
-        rows = {label: row for label, row in result["rates"].items() if not label.startswith("ceiling")}
+    panels: dict[str, dict[str, Any]] = {}
+    for name, result in results.items():
+        for label, row in result["rates"].items():
+            ready = name == "audio" and ("prepared" in label or ".pt" in label)  # These would dwarf raw audio.
+            if not label.startswith("ceiling"):
+                panels.setdefault("ready mels" if ready else name, {})[label] = row
+    figure = Figure(figsize=(12, 2.4 * -(-len(panels) // 2)), layout="constrained")
+    for at, (name, rows) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(-(-len(panels) // 2), 2, at)
         medians = [row["median"] for row in rows.values()]
         spread = [
             [row["median"] - row["low"] for row in rows.values()],
