@@ -191,6 +191,16 @@ def test_rays_private_api_is_as_we_use_it():
     assert [block.num_rows for block in ray.get(list(internals.block_refs(dataset)))] == [2, 2, 2]
 
 
+def test_ray_data_obeys_the_switch_for_its_metadata_thread():
+    code = """
+        from raydata_loaders.engine import internals
+        internals.without_metadata_thread()
+        from ray.data._internal.execution.metadata_fetcher import make_metadata_fetcher
+        print(type(make_metadata_fetcher()).__name__)
+    """
+    assert "InlineMetadataFetcher" in processes.run(processes.python(code))[1]
+
+
 def test_a_feeder_leaves_nothing_of_a_segment_in_rays_tables():
     def sizes(feeder):
         from ray.actor import _ActorClassMethodMetadata

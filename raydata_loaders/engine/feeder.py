@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 import pickle
 import queue
 import threading
@@ -30,8 +29,7 @@ def run_call(call: bytes) -> Any:
 
 class Feeder:
     def __init__(self) -> None:
-        # With a thread to fetch metadata, the scheduler spins while that thread waits. Ray reads this on import.
-        os.environ.setdefault("RAY_DATA_METADATA_PREFETCH_ON_THREAD", "0")
+        internals.without_metadata_thread()
         import ray.data
 
         internals.without_stats_actor()

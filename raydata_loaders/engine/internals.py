@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import sys
 import uuid
 from collections.abc import Callable, Iterator
@@ -74,6 +75,14 @@ def started_cluster() -> str | None:
     except ImportError:
         return None
     return read_ray_address() or None
+
+
+def without_metadata_thread() -> None:
+    """For a feeder's own process, before it imports Ray Data. With that thread, the scheduler takes more CPU.
+
+    Fallback, also if Ray Data has been imported already: it does.
+    """
+    os.environ.setdefault("RAY_DATA_METADATA_PREFETCH_ON_THREAD", "0")
 
 
 def without_stats_actor() -> bool:
