@@ -1,1 +1,0 @@
-"""Where the first release's `jobs/pgn_to_shards.py` imports from. People's copies of that job keep working."""
