@@ -62,16 +62,31 @@ class Column:
         row = math.prod(self.coding.shape or self.values.shape[1:])
         return len(self.values) * row * carrier(self.coding.dtype).itemsize
 
+    def __len__(self) -> int:
+        return len(self.values)
+
     def wide(self) -> np.ndarray:
         return widen(self.values, self.coding)
 
 
 @dataclass(frozen=True)
 class Ragged:
-    """Samples of different lengths, end to end: `values` `[sum(lengths), ...]`."""
+    """Samples of different lengths, end to end: `values` `[sum(lengths), ...]`, whose final `dtype` may be wider."""
 
     values: np.ndarray
     lengths: np.ndarray
+    dtype: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def wide(self) -> np.ndarray:
+        return self.values if self.dtype is None else self.values.astype(self.dtype)
+
+    def split(self) -> list[np.ndarray]:
+        """The final values of each, which may be views."""
+        edges, values = bounds(self.lengths).tolist(), self.wide()
+        return [values[row] for row in map(slice, edges, edges[1:])]
 
 
 def bounds(counts: np.ndarray | list[int]) -> np.ndarray:
@@ -79,6 +94,11 @@ def bounds(counts: np.ndarray | list[int]) -> np.ndarray:
     out = np.zeros(len(counts) + 1, np.int64)
     np.add.accumulate(counts, dtype=np.int64, out=out[1:])
     return out
+
+
+def sum_by_row(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """For rows of these `lengths` that lie end to end in `values`: `[N]` int64, with 0 for an empty one."""
+    return np.diff(bounds(values)[bounds(lengths)])
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

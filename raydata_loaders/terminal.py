@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 # Control characters, and the marks that reverse the direction of what follows.
@@ -14,13 +15,13 @@ def one_line(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def printable(text: str) -> str:
-    return "\n".join(map(one_line, text.split("\n")))
+def printable(lines: Iterable[str]) -> str:
+    return "\n".join(map(one_line, lines))
 
 
-def say(text: str) -> None:
-    print(printable(text), flush=True)
+def say(*lines: str) -> None:
+    print(printable(lines), flush=True)
 
 
 def show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
-    print(printable(f"warning: {message}"), file=sys.stderr)
+    print(one_line(f"warning: {message}"), file=sys.stderr)
