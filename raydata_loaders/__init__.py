@@ -3,28 +3,32 @@
 The names in `__all__`, here and in `transforms`, are public. Every other module is private.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raydata_loaders import transforms
+from raydata_loaders.columns.vocab import Vocab
 from raydata_loaders.errors import LoaderError
+from raydata_loaders.kinds.audio.recipe import audio_loader, read_audio
+from raydata_loaders.kinds.bytes.recipe import byte_loader, read_bytes
+from raydata_loaders.kinds.images.recipe import image_loader, read_images
+from raydata_loaders.kinds.sentences.recipe import build_vocab, read_sentences, sentence_loader
+from raydata_loaders.kinds.sessions.recipe import read_sessions, session_loader
+from raydata_loaders.kinds.tables.chess_recipe import chess_loader, read_chess
+from raydata_loaders.kinds.tables.pgn_shards import convert_pgn
+from raydata_loaders.kinds.tables.recipe import read_table, table_loader
+from raydata_loaders.kinds.tokens.recipe import read_tokens, token_loader
 from raydata_loaders.loader import Loader
-from raydata_loaders.recipes.audio import audio_loader, read_audio
-from raydata_loaders.recipes.bytes import byte_loader, read_bytes
-from raydata_loaders.recipes.chess import chess_loader, read_chess
+from raydata_loaders.recipes.connection import connect
 from raydata_loaders.recipes.items import dataset_loader
 from raydata_loaders.recipes.mixing import mix
 from raydata_loaders.recipes.prepare import prepare
-from raydata_loaders.recipes.sentences import build_vocab, read_sentences, sentence_loader
-from raydata_loaders.recipes.sessions import read_sessions, session_loader
-from raydata_loaders.recipes.tables import read_table, table_loader
-from raydata_loaders.recipes.tokens import read_tokens, token_loader
 from raydata_loaders.runtime.weighting import valid_mean
-from raydata_loaders.sources.custom import Source
-from raydata_loaders.sources.text.vocab import Vocab
+from raydata_loaders.source import Source
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "DataConfig",
     "Loader",
     "LoaderError",
     "Source",
@@ -34,12 +38,16 @@ __all__ = [
     "byte_loader",
     "chess_loader",
     "collate",
+    "connect",
+    "convert_pgn",
     "dataset_loader",
+    "image_loader",
     "mix",
     "prepare",
     "read_audio",
     "read_bytes",
     "read_chess",
+    "read_images",
     "read_sentences",
     "read_sessions",
     "read_table",
@@ -52,11 +60,19 @@ __all__ = [
     "valid_mean",
 ]
 
+# These derive from classes of Ray Data and Ray Train, which take a second to import.
+if TYPE_CHECKING:
+    from raydata_loaders.datasets.collate import collate
+    from raydata_loaders.integrations.ray_train.config import DataConfig
+else:  # A type checker that saw `__getattr__` would take any misspelt name for one of its answers.
 
-def __getattr__(name: str) -> Any:
-    # `collate` derives from a class of Ray Data, which takes a second to import.
-    if name == "collate":
-        from raydata_loaders.datasets.collate import collate
+    def __getattr__(name: str) -> Any:
+        if name == "DataConfig":
+            from raydata_loaders.integrations.ray_train.config import DataConfig
 
-        return collate
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            return DataConfig
+        if name == "collate":
+            from raydata_loaders.datasets.collate import collate
+
+            return collate
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
