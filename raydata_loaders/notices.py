@@ -1,4 +1,8 @@
-"""Notices: things that are doubtful but not wrong. Each is counted, warned of once, and shown by `inspect`."""
+"""Notices: what a scan finds worth saying about its input.
+
+A notice stops the loader, unless its kind is in `HARMLESS`. A harmless one is counted, warned of once, and shown by
+`inspect`. `on_error="skip"` has no say here: it passes over data that is bad, not data that may mean two things.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,26 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from raydata_loaders.errors import LoaderError
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
+
+# The kinds after which the samples are right all the same. Say why beside each.
+HARMLESS = {
+    # Batches
+    "runs_of_packed_rows",  # Every token still comes once an epoch, in the runs that were asked for.
+    "unseen_buckets",  # drop_last=True asks to drop short batches, and `stats()` counts their samples.
+    # Tables, text and tokens
+    "files_without_end_token",  # Every id comes as it is stored, and a file with no end token is one document.
+    "nulls_as_nan",  # NaN is the float for a missing value, and no number is made up.
+    # Audio
+    "streamed_clips",  # Every sample in the file is read.
+    # Recordings
+    "nan_spikes",  # A NaN is no time and lies in no bin. Every spike that has a time is counted.
+    "nan_values",  # They are the file's own values.
+    "trials_without_end",  # Such a row spans no time, so it has no bins. The other trials keep their numbers.
+    "unobserved_bins",  # They are NaN, which no loss takes for silence.
+}
 
 
 class Notice(NamedTuple):
@@ -32,6 +55,12 @@ def merged(notices: Iterable[Notice]) -> list[Notice]:
         first = by_kind.get(notice.kind)
         by_kind[notice.kind] = notice if first is None else first._replace(cases=first.cases + notice.cases)
     return list(by_kind.values())
+
+
+def refuse_doubts(notices: Iterable[Notice]) -> None:
+    """Raise if any of `notices` leaves it open whether the samples are right."""
+    if doubts := [notice for notice in merged(notices) if notice.kind not in HARMLESS]:
+        raise LoaderError(*map(str, doubts))
 
 
 def warn(message: object) -> None:
