@@ -39,11 +39,15 @@ class Proxy(BaseHTTPRequestHandler):
 
     def _relay(self):
         server, body = self.server, self._body()
+        server.headers = self.headers
         fault = server.fault(self.command, self.path)
         if KEY not in self.headers.get("Authorization", ""):  # moto would serve anyone.
             return self._reply(403, {}, b"")
-        if fault == 503:
-            return self._reply(503, {}, b"")
+        if isinstance(fault, int) and fault:
+            return self._reply(fault, {}, b"")
+        if fault == "drop":
+            self.close_connection = True
+            return None
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.upstream)) as upstream:
             headers = {
                 name: value
@@ -55,6 +59,9 @@ class Proxy(BaseHTTPRequestHandler):
             data = answer.read()
         if fault == "flip":
             data = data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]
+        if callable(fault):
+            data = fault(data)
+            answer.headers.replace_header("Content-Length", str(len(data)))
         server.log.append((self.command, self.path, len(data)))
         self._reply(answer.status, dict(answer.getheaders()), data, fault == "cut")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import contextlib
 import fnmatch
+import heapq
 import os
 import posixpath
 import re
@@ -17,15 +18,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_loaders.errors import LoaderError, some
-from raydata_loaders.files.location import Location, Stat, resolve, stat_of
-from raydata_loaders.files.objects import settings_of
+from raydata_loaders.files.location import SYSTEM_FOLDERS, Location, Stat, resolve, stat_of
+from raydata_loaders.keys import settings_of
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 # A folder with one of these in it is ours, and no part of the data around it.
 STORE_MARK = "raydata-store.txt"
 CACHE_MARK = "raydata-cache.txt"
-_EXAMPLES = 20
+# Parts of Parquet that `prepare` wrote, and the file that lies beside them until all are there.
+PART_NAME = re.compile(r"part-\d{7,}-[0-9a-f]{24}\.parquet")
+INCOMPLETE_MARK = "_raydata-incomplete"
 BROKEN_LINK = Stat(-1, 0)
 
 
@@ -62,10 +65,23 @@ class Listing:
     base: Location
     names: list[str]
     stats: np.ndarray  # [files, 3] int64: each file's `Stat`
-    passed_over: Sequence[str] = ()  # The paths of some visible files that have other endings: a few for each.
+
+    def subset(self, numbers: Sequence[int]) -> Listing:
+        return Listing(self.base, [self.names[at] for at in numbers], self.stats[list(numbers)])
 
     def file(self, number: int) -> File:
         return File.at(self.base, self.names[number], Stat(*self.stats[number].tolist()))
+
+    def in_natural_order(self) -> Listing:
+        """With part2 before part10."""
+        return self.subset(sorted(range(len(self.names)), key=lambda at: _natural(self.names[at])))
+
+
+def shown_path(path: str) -> str:
+    """An input's path for people. Data that was passed in memory lies in a file of the cache, which tells nothing."""
+    if found := re.search(r"(?:^|/)memory-(\d+)-[0-9a-f]{12}(\.\w+)$", path):
+        return "the data in memory" if found[2] == ".arrow" else f"item {found[1]} of the data in memory"
+    return path
 
 
 def composed(name: str) -> str:
@@ -94,10 +110,8 @@ def _server(root: Location) -> tuple[Any, ...]:
     return root.scheme, root.endpoint, root.remote and settings_of(root.remote).get("endpoint_override")
 
 
-def list_files(
-    roots: Sequence[Location], extensions: Sequence[str] | None, natural: bool = False, exclude: Collection[str] = ()
-) -> Listing:
-    """The files of `roots`, each once, in sorted or natural order.
+def list_files(roots: Sequence[Location], extensions: Sequence[str] | None, exclude: Collection[str] = ()) -> Listing:
+    """The files of `roots`, each once, sorted by name.
 
     Folders give their visible files with one of `extensions`, in any case, or all of them for None.
     A file named outright, or by a glob that ends in an extension, is taken whatever its extension.
@@ -117,13 +131,8 @@ def list_files(
     for at, path in enumerate(paths):
         paths[at] = path[skip:]
     kept.sort(key=paths.__getitem__)
-    kept.sort(key=lambda at: (_natural if natural else composed)(paths[at]))
-    return Listing(
-        base,
-        [paths[at] for at in kept],
-        np.frombuffer(found.stats, np.int64).reshape(-1, 3)[kept],
-        sorted(found.passed_over),
-    )
+    kept.sort(key=lambda at: composed(paths[at]))
+    return Listing(base, [paths[at] for at in kept], np.frombuffer(found.stats, np.int64).reshape(-1, 3)[kept])
 
 
 class _Found:
@@ -133,7 +142,6 @@ class _Found:
         self.paths: list[str] = []
         self.reals: dict[int, str] = {}
         self.stats = array.array("q")
-        self.passed_over: list[str] = []
 
     def add(self, path: str, real: str, stat: Stat) -> None:
         if real != path:
@@ -163,10 +171,8 @@ def _expand(root: Location, endings: tuple[str, ...] | None, found: _Found) -> L
         if endings is None or path.lower().endswith(endings):
             found.add(path, real, stat)
         else:
-            ending = posixpath.splitext(path)[1] or "no extension"
-            others[ending] += 1
-            if others[ending] <= _EXAMPLES:
-                found.passed_over.append(path)
+            others[posixpath.splitext(path)[1] or "no extension"] += 1
+    _refuse_incomplete(folder, found.paths[before:])
     if len(found.paths) > before:
         return folder
     if not others:
@@ -176,6 +182,14 @@ def _expand(root: Location, endings: tuple[str, ...] | None, found: _Found) -> L
         f"{some([f'{count} {ending}' for ending, count in others.most_common()])}. Check the path, or name "
         "the files with a glob such as folder/**/*.ext."
     )
+
+
+def _refuse_incomplete(top: Location, paths: Sequence[str]) -> None:
+    parts = (posixpath.split(path) for path in paths if path.endswith(".parquet"))
+    folders = {folder for folder, name in parts if PART_NAME.fullmatch(name)} if paths else {top.path}
+    for folder in map(top.with_path, sorted(folders)):
+        if (folder / INCOMPLETE_MARK).stat():
+            raise LoaderError(f"{folder}: these results are not complete. Run prepare again to finish them.")
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
@@ -188,7 +202,7 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
 
 
 def _hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or name == "__MACOSX"
+    return name.startswith((".", "~$")) or name in SYSTEM_FOLDERS
 
 
 def _walk_remote(folder: Location) -> Iterator[tuple[str, str, Stat]]:
@@ -206,7 +220,7 @@ def _walk_local(top: Location, pattern: list[str]) -> Iterator[tuple[str, str, S
     entered = set()
     home = os.path.realpath(top.path)
     while plain or linked:
-        folder, depth = plain.pop() if plain else linked.pop(linked.index(min(linked)))
+        folder, depth = plain.pop() if plain else heapq.heappop(linked)
         real = os.path.realpath(folder)
         # A link up to a folder that holds the data would bring in all of its neighbours.
         if real in entered or (depth and home.startswith(posixpath.join(real, ""))):
@@ -221,7 +235,10 @@ def _walk_local(top: Location, pattern: list[str]) -> Iterator[tuple[str, str, S
             stat = BROKEN_LINK
             with contextlib.suppress(OSError):
                 if entry.is_dir():
-                    (linked if entry.is_symlink() else plain).append((entry.path, depth + 1))
+                    if entry.is_symlink():
+                        heapq.heappush(linked, (entry.path, depth + 1))
+                    else:
+                        plain.append((entry.path, depth + 1))
                     continue
                 found = entry.stat()
                 if not entry.is_file():

@@ -8,6 +8,7 @@ import posixpath
 import random
 import re
 import time
+import urllib.parse
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,13 +20,15 @@ import pyarrow.fs as pafs
 
 from raydata_loaders.errors import LoaderError, StorageError
 from raydata_loaders.files.buckets import objects_of
-from raydata_loaders.files.objects import Changed, Objects, Stat, Throttled, settings_of
+from raydata_loaders.files.objects import Changed, Objects, Stat
+from raydata_loaders.files.outages import Unreachable, classifying, wait_out
 from raydata_loaders.files.requests import gate
+from raydata_loaders.keys import with_keys_from_environment
 
 T = TypeVar("T")
 
+SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
 RETRY_SECONDS = (0.1, 0.3, 1.0, 3.0, 8.0)
-_THROTTLED_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, *[1.5] * 20)
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
 _LASTING_ERRNO = (27, 28, 30, 122)  # file too large, disk full, read-only, quota
 _jitter = random.SystemRandom()
@@ -72,20 +75,33 @@ class Location:
 
     def retry(self, verb: str, action: Callable[[], T]) -> T:
         """Run `action`, again after a passing I/O error, and name this path if it keeps failing."""
-        waits, throttled_waits = iter(RETRY_SECONDS), iter(_THROTTLED_SECONDS)
+        waits = iter(RETRY_SECONDS)
         while True:
             try:
                 return action()
             except OSError as error:
                 lasting = isinstance(error, _LASTING) or error.errno in _LASTING_ERRNO
-                left = throttled_waits if isinstance(error, Throttled) else waits
-                wait = None if lasting or "ACCESS_DENIED" in str(error) else next(left, None)
+                wait = None if lasting else next(waits, None)
                 if wait is None:
                     check = "has free space and is writable" if verb == "write" else "can be read"
                     raise StorageError(
                         f"{self}: cannot {verb} it ({error}). Check that it {check} from every node."
                     ) from error
                 time.sleep(wait * _jitter.uniform(0.5, 1.5))
+
+    def _ask(self, verb: str, request: Callable[[Objects], T], gated: bool = False) -> T:
+        """As `retry`, for a request to the server. That is waited for if it is away."""
+        objects = self.objects
+        assert objects is not None
+
+        def attempt() -> T:
+            with gate() if gated else contextlib.nullcontext(), classifying(self.path):
+                return request(objects.here())
+
+        def failure(error: Exception) -> str:
+            return f"{self}: cannot {verb} it ({error})."
+
+        return self.retry(verb, lambda: wait_out(attempt, objects.server, objects.patience, failure))
 
     def gone(self) -> StorageError:
         return StorageError(
@@ -99,65 +115,64 @@ class Location:
 
     def stat(self) -> Stat | None:
         """None if there is no such file."""
-        objects = self.objects and self.objects.here()
-        return self.retry("read", lambda: local_stat(self.path) if objects is None else objects.stat(self.path))
+        if self.objects is None:
+            return self.retry("read", lambda: local_stat(self.path))
+        return self._ask("read", lambda objects: objects.stat(self.path))
 
     def is_folder(self) -> bool:
-        objects = self.objects and self.objects.here()
-        return os.path.isdir(self.path) if objects is None else self.retry("read", lambda: objects.is_folder(self.path))
+        if self.objects is None:
+            return os.path.isdir(self.path)
+        try:
+            return self._ask("read", lambda objects: objects.is_folder(self.path))
+        except StorageError as error:
+            if is_refusal(error) and self.stat():  # A policy may let us get objects, and not list them.
+                return False
+            raise
 
     def files(self, recursive: bool = True) -> dict[str, Stat]:
         """The files below this folder, by relative path. A missing folder has none."""
-        objects = self.objects and self.objects.here()
-        if objects is None:
+        if self.objects is None:
             return self.retry("read", lambda: _local_files(self.path, recursive))
         skip = len(posixpath.join(self.path, ""))
-        found = self.retry("read", lambda: objects.files(self.path)).items()
+        found = self._ask("read", lambda objects: objects.files(self.path)).items()
         return {path[skip:]: stat for path, stat in found if recursive or "/" not in path[skip:]}
-
-    def held_from(self, offset: int, size: int) -> memoryview:
-        """As many of those bytes as are held in one buffer, perhaps none."""
-        for start, data in self.held:
-            if start <= offset < start + len(data):
-                return memoryview(data).cast("B")[offset - start : offset - start + size]
-        return memoryview(b"")
 
     def get(self, offset: int = 0, size: int | None = None) -> Any:
         """A buffer of up to `size` bytes from `offset` on, in one request. It is whole if a version is expected."""
-        objects, expected = self.objects and self.objects.here(), self.expected
+        expected = self.expected
         if expected:
             size = max(0, min(expected.size - offset, expected.size if size is None else size))
         if size == 0:
             return b""
 
-        def action() -> Any:
-            if objects is None:
-                with open(self.path, "rb") as file:
-                    left = max(0, os.fstat(file.fileno()).st_size - offset)
-                    file.seek(offset)
-                    data = file.read(min(left, left if size is None else size))
-                if expected and len(data) != size:
-                    raise Changed
-                return data
-            with gate():
-                data = objects.get(self.path, offset, size, expected)
-            if expected and size is not None and len(data) != size:
-                raise OSError(f"got {len(data):,} of {size:,} bytes")
+        def from_disk() -> bytes:
+            with open(self.path, "rb") as file:
+                left = max(0, os.fstat(file.fileno()).st_size - offset)
+                file.seek(offset)
+                data = file.read(min(left, left if size is None else size))
+            if expected and len(data) != size:
+                raise Changed
+            return data
+
+        def from_server(objects: Objects) -> Any:
+            data = objects.get(self.path, offset, size, expected)
+            if expected and len(data) != size:
+                raise Unreachable(f"got {len(data):,} of {size:,} bytes")
             return data
 
         try:
-            return self.retry("read", action)
+            return self.retry("read", from_disk) if self.objects is None else self._ask("read", from_server, gated=True)
         except Changed:
             raise self.changed() from None
         except StorageError as error:
-            raise (
-                self.gone() if expected and isinstance(error.__cause__, FileNotFoundError) else error
-            ) from error.__cause__
+            if expected and isinstance(error.__cause__, FileNotFoundError):
+                raise self.gone() from error.__cause__
+            raise
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         parts: list[Any] = []
         size = self.expected.size if size is None and self.expected else size
-        while size and (part := self.held_from(offset, size)):
+        while size and (part := held_from(self.held, offset, size)):
             parts.append(part)
             offset, size = offset + len(part), size - len(part)
         return b"".join([*parts, self.get(offset, size)])
@@ -172,7 +187,7 @@ class Location:
 
     def write(self, chunks: Callable[[], Iterable[Any]]) -> Stat:
         """Write the buffers of `chunks()` as one file, which appears whole or not at all."""
-        self.retry("write", lambda: self._write_local(chunks) if self.remote is None else self._upload(chunks))
+        self._change(lambda remote: self._write_local(chunks) if self.objects is None else self._upload(remote, chunks))
         stat = self.stat()
         if stat is None:
             raise StorageError(f"{self}: it vanished as soon as it was written. Stop whatever deletes it.")
@@ -192,9 +207,7 @@ class Location:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(partial)
 
-    def _upload(self, chunks: Callable[[], Iterable[Any]]) -> None:
-        remote = self.remote
-        assert remote is not None
+    def _upload(self, remote: pafs.FileSystem, chunks: Callable[[], Iterable[Any]]) -> None:
         # An object appears when its upload ends. Other file systems need a folder and a rename.
         atomic = remote.type_name in ("s3", "gcs")
         path = self.path if atomic else (self.parent / f".{uuid.uuid4().hex}.partial").path
@@ -206,15 +219,36 @@ class Location:
         if not atomic:
             remote.move(path, self.path)
 
-    def delete(self) -> None:
-        def action() -> None:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(self.path) if self.remote is None else self.remote.delete_file(self.path)
+    def _change(self, action: Callable[[pafs.FileSystem], None]) -> None:
+        if self.objects is None:
+            self.retry("write", lambda: action(pafs.LocalFileSystem()))
+        else:
+            self._ask("write", lambda objects: action(objects.filesystem))
 
-        self.retry("write", action)
+    def move(self, target: Location) -> None:
+        self._change(lambda filesystem: filesystem.move(self.path, target.path))
+
+    def delete(self) -> None:
+        def action(filesystem: pafs.FileSystem) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(self.path) if self.objects is None else filesystem.delete_file(self.path)
+
+        self._change(action)
 
     def delete_folder(self) -> None:
-        self.retry("write", lambda: (self.remote or pafs.LocalFileSystem()).delete_dir(self.path))
+        self._change(lambda filesystem: filesystem.delete_dir(self.path))
+
+
+def held_from(parts: Iterable[tuple[int, Any]], offset: int, size: int) -> memoryview:
+    """As many of those bytes of a file as one of its (offset, buffer) `parts` has, perhaps none."""
+    for start, data in parts:
+        if start <= offset < start + len(data):
+            return memoryview(data).cast("B")[offset - start : offset - start + size]
+    return memoryview(b"")
+
+
+def is_refusal(error: StorageError) -> bool:
+    return isinstance(error.__cause__, PermissionError)
 
 
 def stat_of(found: os.stat_result) -> Stat:
@@ -239,13 +273,31 @@ def _local_files(folder: str, recursive: bool) -> dict[str, Stat]:
                 with contextlib.suppress(FileNotFoundError):
                     stat = entry.stat(follow_symlinks=False)
                     found[entry.name] = stat_of(stat)
-            elif recursive:
+            elif recursive and entry.name not in SYSTEM_FOLDERS:
                 found |= {f"{entry.name}/{name}": inner for name, inner in _local_files(entry.path, True).items()}
     return found
 
 
 def is_uri(path: Any) -> bool:
     return isinstance(path, str) and _URI.match(path) is not None
+
+
+def normalized(path: str) -> str:
+    """The absolute form of a local path. As for `open`, a `..` after a link leads up from the link's target."""
+    folder = "/" if path.startswith("/") else os.getcwd()
+    for name in path.split("/"):
+        if name == "..":
+            folder = os.path.dirname(os.path.realpath(folder) if os.path.islink(folder) else folder)
+        elif name not in ("", "."):
+            folder = os.path.join(folder, name)
+    return folder
+
+
+def _path_of_file_uri(uri: str) -> str:
+    host, _, path = uri.removeprefix("file://").partition("/")
+    if host not in ("", "localhost"):
+        raise LoaderError(f"{uri}: this names the host {host!r}. Write file:///an/absolute/path, or a plain path.")
+    return "/" + urllib.parse.unquote(path, errors="surrogateescape")
 
 
 def resolve(path: str | os.PathLike[str], filesystem: Any = None) -> Location:
@@ -257,9 +309,9 @@ def resolve(path: str | os.PathLike[str], filesystem: Any = None) -> Location:
         raise LoaderError('A path is empty. Pass "." for the current folder.')
     uri = _URI.match(text)
     if uri and uri[1] == "file":
-        return Location(pafs.FileSystem.from_uri(text)[1])
+        return Location(normalized(_path_of_file_uri(text)))
     if uri is None and (filesystem is None or isinstance(filesystem, pafs.LocalFileSystem)):
-        return Location(os.path.abspath(os.path.expanduser(text)))
+        return Location(normalized(os.path.expanduser(text)))
     if filesystem is not None and not isinstance(filesystem, pafs.FileSystem):
         if not hasattr(filesystem, "protocol"):
             raise TypeError(f"filesystem must be from pyarrow.fs or fsspec, not {type(filesystem).__name__}")
@@ -282,7 +334,7 @@ def resolve(path: str | os.PathLike[str], filesystem: Any = None) -> Location:
                 "scheme, bucket and options, percent-encode a password, or pass filesystem=."
             ) from None
         inner = posixpath.join(top, below)
-        filesystem = _with_keys_from_environment(filesystem)
+        filesystem = with_keys_from_environment(filesystem)
     return _remote(inner, filesystem, scheme)
 
 
@@ -291,18 +343,15 @@ def _remote(path: str, filesystem: pafs.FileSystem, scheme: str) -> Location:
     return Location(path.rstrip("/"), objects, scheme, objects.identity())
 
 
+def refuse_scratch(out: Location) -> None:
+    """Raise if `out` is in the copy that Ray makes of a job's working directory, where a relative path leads."""
+    if out.remote is None and "/runtime_resources/working_dir_files/" in os.path.realpath(out.path):
+        raise LoaderError(
+            f"{out}: this is in Ray's copy of the job's working directory, which other nodes do not see and which Ray "
+            "deletes. Pass an absolute path that all nodes share, or a URI."
+        )
+
+
 def resolve_output(path: str | os.PathLike[str], filesystem: Any) -> Location:
     """As `resolve`, for a place that we write to: a path with no scheme is on the local disk."""
     return resolve(path, filesystem if is_uri(path) else None)
-
-
-def _with_keys_from_environment(filesystem: pafs.FileSystem) -> pafs.FileSystem:
-    """The workers of a running cluster do not see our environment, so the keys travel with the object."""
-    settings = settings_of(filesystem) if filesystem.type_name == "s3" else {}
-    key, secret = os.environ.get("AWS_ACCESS_KEY_ID"), os.environ.get("AWS_SECRET_ACCESS_KEY")
-    if not settings or settings.get("access_key") or settings.get("anonymous") or not (key and secret):
-        return filesystem
-    settings.update(access_key=key, secret_key=secret, session_token=os.environ.get("AWS_SESSION_TOKEN"))
-    if not settings.get("endpoint_override"):
-        settings["endpoint_override"] = os.environ.get("AWS_ENDPOINT_URL_S3", os.environ.get("AWS_ENDPOINT_URL"))
-    return pafs.S3FileSystem(**settings)

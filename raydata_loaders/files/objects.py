@@ -6,19 +6,21 @@ Writing always goes through `pyarrow.fs`.
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
 import os
 import posixpath
-import re
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pyarrow.fs as pafs
 
 from raydata_loaders.digests import digest
+from raydata_loaders.files import outages
+from raydata_loaders.keys import SECRET_NAME, settings_of, withheld
 
 _RECHECK_SECONDS = 10
 _MARKS = (
@@ -34,7 +36,6 @@ _MARKS = (
     "mtime",
     "created",
 )
-_SECRET = re.compile("key|secret|token|pass|credential|auth", re.IGNORECASE)
 _ONE_CONNECTION = {"ftp", "sftp", "ssh", "tar"}
 
 
@@ -46,17 +47,16 @@ class Stat(NamedTuple):
     mark: int = 0
 
     def fits(self, expected: Stat) -> bool:
-        return self.size == expected.size and all(
-            a == b for a, b in zip(self[1:], expected[1:], strict=True) if a and b
+        if self.mark and expected.mark:
+            return (self.size, self.mark) == (expected.size, expected.mark)
+        # A server may round a time one way in a listing, and the other way in a header.
+        return self.size == expected.size and (
+            abs(self.mtime - expected.mtime) <= 1 or 0 in (self.mtime, expected.mtime)
         )
 
 
 class Changed(Exception):
     """The object is not the version that was expected."""
-
-
-class Throttled(OSError):
-    """The server asks for fewer requests."""
 
 
 def mark_of(version: Any) -> int:
@@ -68,10 +68,20 @@ class Objects:
 
     def __init__(self, filesystem: pafs.FileSystem) -> None:
         self.filesystem = filesystem
+        self.patience = outages.patience()
         self._checked: dict[tuple[str, Stat], float] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.filesystem,)
+        return type(self), (withheld(self.filesystem),), (self.patience,)
+
+    def __setstate__(self, state: tuple[float]) -> None:
+        """Workers do not see the driver's environment. Nor need they doubt an address that served the driver."""
+        (self.patience,) = state
+        outages.note_answer(self.server)
+
+    @functools.cached_property
+    def server(self) -> str:
+        return f"{self.filesystem.type_name} {settings_of(self.filesystem).get('endpoint_override') or self.identity()}"
 
     def here(self) -> Objects:
         """What to use in this process."""
@@ -105,14 +115,13 @@ class Objects:
 
     def get(self, path: str, offset: int, size: int | None, expected: Stat | None) -> Any:
         """A buffer of up to `size` bytes from `offset` on, or of all of them."""
-        with throttling():
-            data = self._read(path, offset, size, expected)
-            if expected and time.monotonic() > self._checked.get((path, expected), 0):
-                if len(self._checked) > 1 << 16:
-                    self._checked.clear()
-                if not (self.stat(path) or Stat(-1, 0)).fits(expected):
-                    raise Changed
-                self._checked[path, expected] = time.monotonic() + _RECHECK_SECONDS
+        data = self._read(path, offset, size, expected)
+        if expected and time.monotonic() > self._checked.get((path, expected), 0):
+            if len(self._checked) > 1 << 16:
+                self._checked.clear()
+            if not (self.stat(path) or Stat(-1, 0)).fits(expected):
+                raise Changed
+            self._checked[path, expected] = time.monotonic() + _RECHECK_SECONDS
         return data
 
     def _read(self, path: str, offset: int, size: int | None, expected: Stat | None) -> Any:
@@ -125,16 +134,6 @@ class Objects:
 def _opened(objects: Objects, process: int, path: str, version: Stat) -> Any:
     """Opening costs a request of its own."""
     return objects.filesystem.open_input_file(path)
-
-
-@contextlib.contextmanager
-def throttling() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if re.search(r"SLOW_DOWN|SlowDown|SERVICE_UNAVAILABLE|Service Unavailable|Too Many Requests", str(error)):
-            raise Throttled(str(error)) from None
-        raise
 
 
 class FsspecObjects(Objects):
@@ -150,7 +149,10 @@ class FsspecObjects(Objects):
         return digest(_addresses(self._fs))
 
     def _described(self, info: Mapping[str, Any]) -> Stat:
-        return Stat(info["size"], 0, mark_of(next((info[key] for key in _MARKS if info.get(key) is not None), None)))
+        version = next((info[key] for key in _MARKS if info.get(key) is not None), None)
+        if isinstance(version, datetime.datetime):  # A listing may give the same time as a number.
+            version = version.timestamp()
+        return Stat(info["size"], 0, mark_of(version))
 
     def stat(self, path: str) -> Stat | None:
         with self._turn, contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -166,8 +168,12 @@ class FsspecObjects(Objects):
         return {posixpath.join(folder, path[skip:]): self._described(info) for path, info in found if path[skip:]}
 
     def _read(self, path: str, offset: int, size: int | None, expected: Stat | None) -> Any:
+        from fsspec import AbstractFileSystem
+
+        # The general `cat_file` opens the file, which then reads 5 MB ahead.
+        opening = {"block_size": 4096} if type(self._fs).cat_file is AbstractFileSystem.cat_file else {}
         with self._turn:
-            return self._fs.cat_file(path, start=offset, end=None if size is None else offset + size)
+            return self._fs.cat_file(path, start=offset, end=None if size is None else offset + size, **opening)
 
 
 def _addresses(value: Any) -> Any:
@@ -175,13 +181,9 @@ def _addresses(value: Any) -> Any:
     if hasattr(value, "storage_options"):
         return [type(value).__name__, [*map(_addresses, value.storage_args)], _addresses(value.storage_options)]
     if isinstance(value, Mapping):
-        kept = {name: _addresses(item) for name, item in value.items() if not _SECRET.search(str(name))}
+        kept = {name: _addresses(item) for name, item in value.items() if not SECRET_NAME.search(str(name))}
         return {name: item for name, item in kept.items() if item}
     return os.fspath(value) if isinstance(value, str | os.PathLike) else None
-
-
-def settings_of(filesystem: pafs.FileSystem) -> dict[str, Any]:
-    return dict(filesystem.__reduce__()[1][0]) if filesystem.type_name in ("s3", "gcs") else {}
 
 
 def is_fsspec(filesystem: pafs.FileSystem) -> bool:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from raydata_loaders.files.objects import Throttled
+from raydata_loaders.files.outages import Throttled, abandoned
 
 T = TypeVar("T")
 
@@ -68,8 +69,8 @@ def _gate(process: int) -> _Gate:
 
 
 @functools.cache
-def _threads(process: int, count: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count, "fetch")
+def _threads(process: int, count: int, name: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, name)
 
 
 def gate() -> contextlib.AbstractContextManager[None]:
@@ -93,23 +94,29 @@ def metering() -> Iterator[Traffic]:
 
 
 class Requests:
-    """Calls on this process's `in_flight` threads. On exit, those that have not begun are cancelled.
+    """Calls on this process's `in_flight` threads. On exit, those that have not begun are cancelled, and
+    those that wait out an outage give up.
 
-    A call must not use `Requests` itself, or all threads could wait for each other.
+    A call must not use `Requests` of the same `name` itself, or all threads could wait for each other.
     """
 
-    def __init__(self, in_flight: int) -> None:
-        self._threads, self._open = _threads(os.getpid(), in_flight), set[Future[Any]]()
+    def __init__(self, in_flight: int, name: str = "fetch") -> None:
+        self._threads, self._open = _threads(os.getpid(), in_flight, name), set[Future[Any]]()
+        self._closed = closed = threading.Event()
+        self._context = contextvars.copy_context()
+        outer = abandoned.get()
+        self._context.run(abandoned.set, lambda: closed.is_set() or outer())
 
     def __enter__(self) -> Requests:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._closed.set()
         for future in self._open:
             future.cancel()
 
     def send(self, call: Callable[..., T], *arguments: Any) -> Future[T]:
-        self._open.add(future := self._threads.submit(call, *arguments))
+        self._open.add(future := self._threads.submit(self._context.copy().run, call, *arguments))
         return future
 
     def take(self, future: Future[T], size: int = 0) -> T:
@@ -128,3 +135,19 @@ class Requests:
 def each(call: Callable[[Any], T], items: Iterable[Any], in_flight: int) -> list[T]:
     with Requests(in_flight) as requests:
         return [requests.take(future) for future in [requests.send(call, item) for item in items]]
+
+
+def together(reads: Sequence[Callable[[], T]], in_flight: int) -> list[T]:
+    """The results of `reads`, each of which makes requests and waits for them. So they all wait at once."""
+
+    def metered(read: Callable[[], T]) -> tuple[T, Traffic]:
+        with metering() as traffic:
+            return read(), traffic
+
+    if len(reads) < 2:
+        return [read() for read in reads]
+    with metering() as traffic, Requests(in_flight, "read") as requests:
+        done = [requests.take(future) for future in [requests.send(metered, read) for read in reads]]
+        traffic.requests = sum(own.requests for _, own in done)
+        traffic.bytes = sum(own.bytes for _, own in done)
+    return [result for result, _ in done]
