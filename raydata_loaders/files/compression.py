@@ -11,11 +11,12 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from raydata_loaders.files.listing import File
-from raydata_loaders.files.parsing import parsing
+from raydata_loaders.files.parsers import parsing
 from raydata_loaders.files.streams import open_binary
 from raydata_loaders.options import Limits
 
 ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
+_ANY_RATIO_BYTES = 128 << 20  # So much does no harm, however small it was packed.
 _MAGIC = {
     "gzip": rb"\x1f\x8b",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
@@ -47,4 +48,6 @@ def unpacked(file: File, codec: str, size: int, limits: Limits) -> Iterator[byte
         while block := stream.read(size):
             total += len(block)
             limits.check("decompressed_bytes", total, "its decompressed size")
+            if total > _ANY_RATIO_BYTES:
+                limits.check("compression_ratio", total / raw.tell(), "the factor by which it unpacks")
             yield block

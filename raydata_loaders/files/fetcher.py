@@ -6,50 +6,51 @@ staged meanwhile. No reader needs to know which.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from raydata_loaders.columns import groups
+from raydata_loaders.arrays import groups
 from raydata_loaders.errors import StorageError
 from raydata_loaders.files import memory
-from raydata_loaders.files.holding import REQUEST_BYTES
-from raydata_loaders.files.joining import join_ranges
 from raydata_loaders.files.location import Stat
-from raydata_loaders.files.mapping import Watch, check_unchanged, map_for_gathering
-from raydata_loaders.files.regions import Regions
+from raydata_loaders.files.maps import Watch, check_unchanged, map_for_gathering
+from raydata_loaders.files.memory import InMemory
+from raydata_loaders.files.prefetch import in_requests
+from raydata_loaders.files.ranges import join_ranges
+from raydata_loaders.files.regions import Checker, Regions
 from raydata_loaders.files.requests import Requests
-from raydata_loaders.files.staging import Stage
+from raydata_loaders.files.stage import Stage
 from raydata_loaders.options import Limits
 
 _TRIES = 3  # for a range that fails its checksum, which may have happened on the way
-_REMEMBERED_PIECES = 1 << 28
+_ALWAYS_LOOKED_AT = 32  # files
 _PROBES = 32
 _COLD_SHARE = 0.02  # Waiting for one page costs about as much as asking for fifty.
 
 
-class InMemory(NamedTuple):
-    """Where each range now begins. The addresses are good while `buffers` lives."""
-
-    addresses: np.ndarray
-    buffers: list[Any]
-
-
 class Fetcher:
-    """One process's access to some regions. `stage` has those that are staged, if any are."""
+    """One process's access to some regions. `stage` has those that are staged, if any are.
 
-    def __init__(self, regions: Regions, limits: Limits, stage: Stage | None = None) -> None:
+    `damaged` gives the error for the number of a file, and the first and last offset of bytes that fail their checksum.
+    """
+
+    def __init__(
+        self, regions: Regions, limits: Limits, stage: Stage | None, damaged: Callable[[int, int, int], Exception]
+    ) -> None:
+        self._damaged = damaged
         self._regions, self._limits, self._stage = regions, limits, stage
         rows = regions.rows
         self._bases = np.zeros(len(rows), np.int64)  # the address of each mapped region's file
-        self._maps: dict[int, tuple[Stat, np.ndarray]] = {}
+        self._maps: dict[int, tuple[str, Stat]] = {}
+        self._kept: list[np.ndarray] = []  # Outdated maps too, as another thread may be reading one.
         self._watch, self._cold = Watch(), False
-        # A piece of a map is checked once in each process. Untouched pages of zeros take no memory.
-        pieces = regions.num_pieces
-        self._checked = np.zeros(pieces, bool) if 0 < pieces <= _REMEMBERED_PIECES else None
-        self._has_checksums = pieces > 0
+        self._checker = Checker(regions)
 
     def fetch(self, regions: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, stage: bool = True) -> InMemory:
         """`offsets` count from the start of each region's file."""
@@ -65,8 +66,13 @@ class Fetcher:
         addresses[wanted] = bases + low
         return InMemory(addresses, buffers)
 
+    def confirm(self, regions: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> None:
+        """Raise if the bytes of a `fetch` changed while they were copied. A map shows each write to its file."""
+        if self._maps and self._look(regions, probe=False):
+            self.fetch(regions, offsets, sizes)
+
     def at_hand(self, regions: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> InMemory:
-        """As `fetch`, with the address 0 for what would take a request."""
+        """As `fetch`, but without the ranges that would take a request."""
         buffers = list[Any]()
         bases = self._at_hand(regions, offsets, offsets + sizes, True, buffers)
         return InMemory((bases + offsets) * (bases != 0), buffers)
@@ -78,8 +84,8 @@ class Fetcher:
         rows = self._regions.rows
         if ((low < rows["start"][regions]) | (high > rows["stop"][regions]) | (high < low)).any():
             raise StorageError("The index points outside a file. Run `raydata-loaders cache clear`, and try again.")
-        for region in self._watch.some(regions):
-            self._look_at(region)
+        if self._maps:
+            self._look(regions, probe=True)
         bases = self._bases[regions]
         if not bases.all():
             for region in np.unique(regions[(bases == 0) & (rows["remote"][regions] == 0)]).tolist():
@@ -91,8 +97,15 @@ class Fetcher:
         buffers.append(self)
         there: Any = slice(None) if bases.all() else np.flatnonzero(bases)
         if bases.any():
-            unsound = self._touch(regions[there], low[there], high[there], bases[there])
-            bases[np.arange(len(bases))[there][unsound]] = 0  # The ranged read mends a bad copy, or names the file.
+            ranges = regions[there], low[there], high[there], bases[there]
+            unsound = self._touch(*ranges)
+            if self._stage:
+                unsound = np.union1d(unsound, self._stage.unsound(*ranges))
+            if len(unsound):  # The ranged read gives the right bytes, or names the file.
+                unsound = np.arange(len(bases))[there][unsound]
+                bases[unsound] = 0
+                if self._stage:
+                    self._stage.copy_again(regions[unsound], low[unsound], high[unsound])
         return bases
 
     # Maps
@@ -102,16 +115,40 @@ class Fetcher:
         stat = check_unchanged(file)
         mapped = map_for_gathering(file.location, stat)
         if mapped is not None:
-            self._maps[region], self._bases[region] = (stat, mapped), memory.address(mapped)
+            self._kept.append(mapped)
+            self._maps[region] = file.location.path, stat
+            self._bases[region] = memory.address(mapped)
         return mapped is not None
 
-    def _look_at(self, region: int) -> None:
+    def _look(self, regions: np.ndarray, probe: bool) -> bool:
+        """Look at the mapped files of `regions`, and say whether any was touched.
+
+        Of many files there is time for some only. The `probe` finds any other that was cut short.
+        """
+        if len(self._maps) <= _ALWAYS_LOOKED_AT:
+            return sum(self._look_at(region) for region in list(self._maps) if self._bases[region]) > 0
+        used = np.unique(regions) if 16 * len(regions) < len(self._bases) else np.flatnonzero(np.bincount(regions) > 0)
+        used = used[self._bases[used] != 0]
+        looked_at = used.tolist() if len(used) <= _ALWAYS_LOOKED_AT else self._watch.some(used)
+        touched = list(map(self._look_at, looked_at))
+        if probe and len(touched) < len(used):
+            ends = (self._bases[used] + self._regions.rows["stop"][used] - 1)[self._bases[used] != 0]
+            if not memory.can_read(ends):
+                touched = list(map(self._look_at, used.tolist()))
+        return any(touched)
+
+    def _look_at(self, region: int) -> bool:
         """A store's shard may have any time, since its checksums vouch for it. If it is touched, they count anew."""
-        if region in self._maps and check_unchanged(self._regions.file_of(region))[:2] != self._maps[region][0][:2]:
-            self._maps[-1 - len(self._maps)] = self._maps[region]  # Another thread may be reading the old map.
-            self._bases[region] = 0
-            if self._checked is not None:
-                self._checked = np.zeros_like(self._checked)
+        path, stat = self._maps[region]
+        with contextlib.suppress(OSError):
+            now = os.stat(path)
+            if (now.st_size, now.st_mtime_ns, now.st_ctime_ns) == stat:
+                return False
+        if check_unchanged(self._regions.file_of(region)) == stat:
+            return False
+        self._bases[region] = 0
+        self._checker.forget(region)
+        return True
 
     def _touch(self, regions: np.ndarray, low: np.ndarray, high: np.ndarray, bases: np.ndarray) -> np.ndarray:
         """Have the pages of mapped ranges read, and check them. Returns the ranges that fail."""
@@ -125,22 +162,9 @@ class Fetcher:
         if self._cold or memory.disk_reads() != reads:
             _, _, first, last = join_ranges(regions, *self._regions.whole_pieces(regions, low, high), bases)
             memory.ask_for_pages(first, last - first)
-        unsound = self._check(regions, low, high, bases) if self._has_checksums else np.zeros(0, np.int64)
+        unsound = self._checker.unsound(regions, low, high, bases)
         self._cold = memory.disk_reads() - reads > _COLD_SHARE * len(low)
         return unsound
-
-    def _check(self, regions: np.ndarray, low: np.ndarray, high: np.ndarray, bases: np.ndarray) -> np.ndarray:
-        owners, numbers = self._regions.pieces(regions, low, high)
-        pieces, checked = self._regions.rows["first"][regions[owners]] + numbers, self._checked
-        new = np.arange(len(pieces)) if checked is None else np.flatnonzero(~checked[pieces])
-        if not len(new):
-            return new
-        distinct, first = np.unique(pieces[new], return_index=True)
-        at = owners[new[first]]
-        sound = self._regions.sound(regions[at], numbers[new[first]], bases[at])
-        if checked is not None:
-            checked[distinct[sound]] = True
-        return owners[np.isin(pieces, distinct[~sound])]
 
     # Ranged reads
 
@@ -153,14 +177,10 @@ class Fetcher:
             bases[due] = np.fromiter(map(memory.address, fetched), np.int64, len(due)) - first[due]
             owners, numbers = self._regions.pieces(of_region[due], first[due], last[due])
             at = due[owners]
-            due = np.unique(at[~self._regions.sound(of_region[at], numbers, bases[at])]) if len(at) else at
+            due = np.unique(at[~self._regions.checksums_match(of_region[at], numbers, bases[at])]) if len(at) else at
             if not len(due):
                 return bases[request]
-        raise StorageError(
-            f"{self._regions.file_of(int(of_region[due[0]])).location}: the file is damaged, or was replaced: bytes "
-            f"{first[due[0]]:,} to {last[due[0]]:,} fail their checksum. Run prepare again, which redoes only such "
-            "shards, or restore the file."
-        )
+        raise self._damaged(int(self._regions.rows["file"][of_region[due[0]]]), int(first[due[0]]), int(last[due[0]]))
 
     def _read(self, regions: np.ndarray, first: np.ndarray, last: np.ndarray) -> list[Any]:
         spans = list(zip(first.tolist(), last.tolist(), strict=True))
@@ -169,11 +189,8 @@ class Fetcher:
             return [data for region, at in groups(regions) for data in self._read_local(region, [spans[i] for i in at])]
         with Requests(self._limits.requests) as requests:
             sent = [
-                [
-                    (requests.send(location(region).get, at, size := min(REQUEST_BYTES, stop - at)), size)
-                    for at in range(start, stop, REQUEST_BYTES)
-                ]
-                for region, (start, stop) in zip(regions.tolist(), spans, strict=True)
+                [(requests.send(location(region).get, at, size), size) for at, size in in_requests(*span)]
+                for region, span in zip(regions.tolist(), spans, strict=True)
             ]
             answers = (list(itertools.starmap(requests.take, parts)) for parts in sent)
             return [parts[0] if len(parts) == 1 else b"".join(parts) for parts in answers]

@@ -2,37 +2,41 @@
 
 NumPy can gather from one array only. So the whole address space is viewed as one array whose items overlap, a byte
 apart, and the ranges of any number of maps and buffers are gathered from it at once. Nothing here checks an address:
-the fetcher bounds each range by its file, and keeps that memory alive.
+the fetcher bounds each range by its file. Outside `files/`, code has an `InMemory` and never an address.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import os
 import resource
 import weakref
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from raydata_loaders import buffers
-from raydata_loaders.columns import groups, ranges
+from raydata_loaders.arrays import groups, ranges
 
 _SPACE = 1 << 48
 _WIDEST = 1 << 14  # Wider items would overflow the view's size, and `memmove` is as fast for them.
 _STEP_BYTES = 1 << 18  # A copy goes through a temporary array, which should stay in the CPU's cache.
 _ASKED_BYTES = 1 << 17
+_IOV_MAX = 1024
 _FRESH_BYTES = 30 << 20  # glibc reuses freed blocks up to 32 MiB, and faults larger ones in anew.
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_mmap, _munmap, _madvise = _libc.mmap, _libc.munmap, _libc.madvise
+_mmap, _munmap, _madvise, _writev = _libc.mmap, _libc.munmap, _libc.madvise, _libc.writev
 _mmap.restype = ctypes.c_ssize_t
 _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
 _munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_writev.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 
 
 @functools.lru_cache(maxsize=64)
@@ -92,6 +96,46 @@ def _copy_items(sources: np.ndarray, targets: np.ndarray, width: int) -> None:
         _items(width)[targets[at : at + step] - 1] = _items(width)[sources[at : at + step] - 1]
 
 
+class InMemory:
+    """Where some ranges of bytes begin in memory. It keeps `owners`, which have that memory, alive.
+
+    A range that is not there has the address 0.
+    """
+
+    def __init__(self, addresses: np.ndarray, owners: Any = None) -> None:
+        self._addresses = addresses
+        self._owners = owners
+
+    @classmethod
+    def within(cls, values: np.ndarray, offsets: np.ndarray) -> InMemory:
+        """Ranges of a contiguous array, by their offsets in bytes."""
+        return cls(address(values) + offsets, values)
+
+    @classmethod
+    def joined(cls, parts: Sequence[InMemory]) -> InMemory:
+        return cls(np.concatenate([part._addresses for part in parts]), parts)
+
+    def __getitem__(self, at: np.ndarray | slice) -> InMemory:
+        return InMemory(self._addresses[at], self._owners)
+
+    def after(self, skip: np.ndarray) -> InMemory:
+        """The same ranges without their first `skip` bytes."""
+        return InMemory(self._addresses + skip, self._owners)
+
+    def view(self, number: int, size: int) -> memoryview | None:
+        """One range with no copy, if it is there. It is good only while the owners live."""
+        start = int(self._addresses[number])
+        return view(start, size) if start else None
+
+    def rows(self, width: int) -> np.ndarray:
+        """The first `width` bytes of each, as a new array `[N, width]` uint8."""
+        return rows(self._addresses, width)
+
+    def copy(self, sizes: np.ndarray, out: np.ndarray, offsets: np.ndarray) -> None:
+        """Copy `sizes` bytes of each into the contiguous `out`, at the byte `offsets`."""
+        copy(self._addresses, sizes, out, offsets)
+
+
 class _Map:
     def __init__(self, start: int, size: int) -> None:
         self.__array_interface__ = {"version": 3, "data": (start, True), "shape": (size,), "typestr": "|u1"}
@@ -108,6 +152,28 @@ def map_file(path: str) -> np.ndarray:
         if start == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return np.asarray(_Map(start, size))
+
+
+@functools.cache
+def _pipe(process: int) -> tuple[int, int]:
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)
+    return reading, writing
+
+
+def can_read(addresses: np.ndarray) -> bool:
+    """Reading a map past the end of its file kills the process. A system call that reads it only fails."""
+    vectors = np.ones((len(addresses), 2), np.int64)
+    vectors[:, 0] = addresses
+    reading, writing = _pipe(os.getpid())
+    for at in range(0, len(vectors), _IOV_MAX):
+        some = vectors[at : at + _IOV_MAX]
+        written = _writev(writing, address(some), len(some))
+        with contextlib.suppress(BlockingIOError):  # Another thread has emptied it.
+            os.read(reading, 4 * _IOV_MAX)
+        if written != len(some):
+            return False
+    return True
 
 
 def no_read_ahead(mapped: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from raydata_loaders.columns import ranges
+from raydata_loaders.arrays import ranges
 from raydata_loaders.files import memory
 from raydata_loaders.files.listing import File
 
@@ -28,6 +29,7 @@ REGION = np.dtype(
     ]
 )
 
+_REMEMBERED_PIECES = 1 << 28
 _DIGITS = np.zeros(256, np.int64)
 _DIGITS[np.frombuffer(b"0123456789abcdef", np.uint8)] = np.arange(1, 17)
 
@@ -78,7 +80,7 @@ class Regions:
             return np.arange(len(counts)), first
         return np.repeat(np.arange(len(counts)), counts), ranges(first, counts)
 
-    def sound(self, regions: np.ndarray, numbers: np.ndarray, bases: np.ndarray) -> np.ndarray:
+    def checksums_match(self, regions: np.ndarray, numbers: np.ndarray, bases: np.ndarray) -> np.ndarray:
         """Whether each piece fits its checksum. `bases` has the address that offset 0 of its file would have."""
         rows = self.rows[regions]
         offsets = rows["start"] + numbers * rows["piece"]
@@ -94,3 +96,44 @@ class Regions:
         spans = zip((starts - low).tolist(), (stops - low).tolist(), seeds.tolist(), strict=True)
         with memory.view(low, int(stops.max()) - low) as space:
             return np.array([crc32(space[start:stop], seed) for start, stop, seed in spans]) == expected
+
+
+class Checker:
+    """Checks the pieces of mapped regions, each once."""
+
+    def __init__(self, regions: Regions) -> None:
+        self._regions = regions
+        self._left = count_pieces(regions.rows)
+        pieces = regions.num_pieces
+        # Untouched pages of zeros take no memory.
+        self._checked = np.zeros(pieces, bool) if pieces <= _REMEMBERED_PIECES else None
+        self._turn = threading.Lock()
+
+    def forget(self, region: int) -> None:
+        row = self._regions.rows[region]
+        self._left[region] = count_pieces(row)
+        if self._checked is not None:
+            self._checked[row["first"] : row["first"] + self._left[region]] = False
+
+    def unsound(self, regions: np.ndarray, low: np.ndarray, high: np.ndarray, bases: np.ndarray) -> np.ndarray:
+        """The places of the ranges that fail. `bases` has the address that offset 0 of each one's file would have."""
+        due = np.flatnonzero(self._left[regions])
+        if not len(due):
+            return due
+        owners, numbers = self._regions.pieces(regions[due], low[due], high[due])
+        owners = due[owners]
+        pieces = self._regions.rows["first"][regions[owners]] + numbers
+        new = np.arange(len(pieces)) if self._checked is None else np.flatnonzero(~self._checked[pieces])
+        if not len(new):
+            return new
+        distinct, first = np.unique(pieces[new], return_index=True)
+        at = owners[new[first]]
+        sound = self._regions.checksums_match(regions[at], numbers[new[first]], bases[at])
+        if self._checked is not None and self._turn.acquire(blocking=False):  # No two threads may count one piece.
+            try:
+                fresh = sound & ~self._checked[distinct]
+                self._checked[distinct[fresh]] = True
+                np.subtract.at(self._left, regions[at[fresh]], 1)
+            finally:
+                self._turn.release()
+        return owners[:0] if sound.all() else owners[np.isin(pieces, distinct[~sound])]

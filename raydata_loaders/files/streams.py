@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from raydata_loaders.errors import StorageError
 from raydata_loaders.files.listing import File
-from raydata_loaders.files.location import Location
+from raydata_loaders.files.location import Location, held_from
 from raydata_loaders.files.requests import Traffic
 
 _REQUEST_BYTES = 1 << 19
@@ -37,15 +37,12 @@ class Stretch(io.RawIOBase):
         return None if location.remote or location.held or self.size != self.file.size else location.path
 
     def _at_hand(self, at: int, size: int) -> memoryview:
-        for start, data in reversed(self._kept):
-            if start <= at < start + len(data):
-                return data[at - start : at - start + size]
-        return self.file.location.held_from(self.offset + at, size)
+        return held_from((*self._kept, *self.file.location.held), self.offset + at, size)
 
     def _some(self, at: int, size: int) -> memoryview:
         if not (data := self._at_hand(at, size)):
             fetched = self.file.location.get(self.offset + at, min(max(size, self.ahead), self.size - at))
-            self._kept.append((at, data := memoryview(fetched).cast("B")))
+            self._kept.appendleft((self.offset + at, data := memoryview(fetched).cast("B")))
             self.traffic.add(Traffic(1, len(data)))
         return data[:size]
 

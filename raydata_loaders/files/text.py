@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ _BOMS = (
 )
 # In these encodings the bytes of CR and LF mean nothing else, so reading can start at any line.
 _SPLITTABLE = ("utf-8", "ascii", "iso8859", "cp125", "koi8", "mac-")
+# At either end of a line, as in CR CR LF, a CR divides nothing.
+_INNER_CR = re.compile(r"(?<![\r\n])\r+(?=[^\r\n])")
 
 
 def codec_name(encoding: str) -> str:
@@ -55,13 +58,18 @@ class Text:
             return unpacked(self.file, self._codec, size, self.limits)
         return self.file.location.blocks(start, stop, size)
 
+    @functools.cached_property
+    def _top_has_lf(self) -> bool:
+        """If so, any CR may be stray, and no piece of the file begins after one."""
+        return b"\n" in self.file.location.read(0, 1 << 16)
+
     def _line_start(self, offset: int) -> int:
         """The start of the first line that begins at `offset` or later."""
         if offset <= 0 or offset >= self.file.size:
             return min(offset, self.file.size)
         at = offset - 1
         for block in self.file.location.blocks(at, self.file.size, 1 << 16):
-            if end := re.search(rb"[\r\n]", block):
+            if end := re.search(rb"\n" if self._top_has_lf else rb"[\r\n]", block):
                 at += end.start()
                 return at + (2 if self.file.location.read(at, 2) == b"\r\n" else 1)
             at += len(block)
@@ -86,7 +94,8 @@ class Text:
             stop = self.file.size
         skip = self._bom if start == 0 else 0
         decoder = codecs.getincrementaldecoder(self.encoding)()
-        offset, carry, has_lf = start + skip, "", False
+        offset, carry = start + skip, ""
+        has_lf = start > 0 and self._top_has_lf
         source = self._bytes(start, stop, _BLOCK)
         while True:
             data = next(source, None)
@@ -107,7 +116,7 @@ class Text:
             text, has_lf = text[: len(text) - len(carry)], has_lf or "\n" in text
             if "\r" in text:
                 text = text.replace("\r\n", "\n")
-                self.strays += text.count("\r") if has_lf else 0
+                self.strays += len(_INNER_CR.findall(text)) if has_lf else 0
                 text = text.replace("\r", self._stray_cr if has_lf else "\n")
             yield text
             if last:

@@ -6,7 +6,9 @@ import shutil
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import soundfile
 
 import raydata_loaders as rl
 from raydata_loaders.files import location
@@ -27,7 +29,7 @@ def snapshot(folder):
 def test_clutter_links_loops_and_repeats_change_nothing(tmp_path, monkeypatch):
     clean = list(load(inputs.byte_files(tmp_path / "clean")))
     folder = inputs.byte_files(tmp_path / "my data [v2] é")
-    for name in (".hidden.txt", "part0/._f0.txt", ".git/x.txt", "__MACOSX/f.txt", "notes.md"):
+    for name in (".hidden.txt", "part0/._f0.txt", ".git/x.txt", "__MACOSX/f.txt", "lost+found/f.txt", "notes.md"):
         inputs.write(folder / name, "clutter")
     (folder / "part1" / "f1.txt").rename(folder / "part1" / "f1.TXT")
     (folder / "a-loop").symlink_to(folder)
@@ -42,6 +44,8 @@ def test_clutter_links_loops_and_repeats_change_nothing(tmp_path, monkeypatch):
         f"~/{folder.name}/",
         ".",
         folder.as_uri(),
+        f"file://{folder}",
+        f"file://localhost{folder}/part?",
         [folder, folder / "part0" / "f0.txt"],
         f"{folder}/part*",
     ):
@@ -60,6 +64,55 @@ def test_linked_files_and_folders_outside_are_read_and_a_broken_link_is_named(tm
     (tmp_path / "data" / "gone.txt").symlink_to("gone.txt")
     with pytest.raises(rl.LoaderError, match="gone.txt: it is a link to nothing"):
         load(tmp_path / "data")
+
+
+def test_dots_after_a_link_lead_where_they_lead_open(tmp_path, monkeypatch):
+    inputs.write(tmp_path / "disk" / "data" / "a.txt", "on the other disk")
+    inputs.write(tmp_path / "data" / "a.txt", "beside the link")
+    (tmp_path / "disk" / "run" / "logs").mkdir(parents=True)
+    (tmp_path / "run").symlink_to("disk/run")
+    monkeypatch.chdir(tmp_path)
+    for path in ("run/../data", "run/logs/.././../data", "disk/../data", f"{tmp_path}//run/../../data"):
+        for given in (path, f"file://{tmp_path / path}"):
+            assert os.path.samefile(load(given).locate(0)["file"], f"{path}/a.txt")
+
+
+def test_dots_in_a_linked_manifest_lead_where_they_lead_open(tmp_path):
+    for folder, frames in ((tmp_path / "disk", 800), (tmp_path, 1600)):
+        (folder / "sounds").mkdir(parents=True)
+        soundfile.write(folder / "sounds" / "a.wav", np.full(frames, 0.25), 16000)
+    inputs.write(tmp_path / "disk" / "lists" / "all.jsonl", '{"audio_filepath": "../sounds/a.wav", "text": "a"}\n')
+    (tmp_path / "lists").symlink_to("disk/lists")
+    loader = rl.audio_loader(tmp_path / "lists" / "all.jsonl", batch_size=1, outputs="audio", engine="inline")
+    assert loader.batch(0)["audio_lengths"].tolist() == [800]
+
+
+@pytest.mark.parametrize("recipe", inputs.RECIPES)
+def test_a_folder_with_a_latin1_name_is_read_and_prepared(recipe, tmp_path):
+    make, loader = inputs.RECIPES[recipe]
+    clean = list(loader(make(tmp_path / "plain"), engine="inline"))
+    rl.prepare(loader(tmp_path / "plain", engine="inline"), tmp_path / "store")
+    folder = (tmp_path / "plain").rename(tmp_path / os.fsdecode(b"caf\xe9"))
+    assert_same(loader(folder.as_uri(), engine="inline"), clean)
+    rl.prepare(loader(folder, engine="inline"), f"{folder}-store")
+    assert_same(loader(f"{folder}-store", engine="inline"), loader(tmp_path / "store", engine="inline"))
+
+
+def test_a_store_can_be_written_to_the_top_of_a_new_volume(tmp_path):
+    raw = load(inputs.byte_files(tmp_path / "raw"))
+    inputs.write(tmp_path / "volume" / "lost+found" / "#12", "what fsck has found")
+    rl.prepare(raw, tmp_path / "volume")
+    assert_same(load(tmp_path / "volume"), raw)
+
+
+def test_a_cache_that_cannot_be_made_names_the_keyword(tmp_path, monkeypatch):
+    raw = inputs.byte_files(tmp_path / "raw")
+    for name in ("RAYDATA_LOADERS_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", os.devnull)
+    with pytest.raises(rl.LoaderError, match="pass cache_dir="):
+        load(raw)
+    assert len(list(load(raw, cache_dir=tmp_path / "cache"))) == 7
 
 
 def test_composed_and_decomposed_names_give_one_stream_and_fingerprint(tmp_path):
@@ -87,6 +140,7 @@ def test_missing_empty_and_unmatched_paths_say_so(tmp_path):
         (tmp_path, "no files"),
         (f"{tmp_path}/*.py", "nothing matches"),
         ([], "empty"),
+        ("file://data/a.txt", "file:///an/absolute/path"),
     ):
         with pytest.raises(rl.LoaderError, match=message):
             load(paths)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import raydata_loaders as rl
-from raydata_loaders.files import mapping
+from raydata_loaders.files import maps
 from tests import inputs
 from tests.streams import assert_same
 
@@ -38,11 +38,11 @@ def test_shards_beyond_the_limit_on_maps_are_read_and_none_stays_open(recipe, tm
     make, load = inputs.RECIPES[recipe]
     rl.prepare(load(make(tmp_path / "raw"), engine="inline"), tmp_path / "store", shard_bytes=1)
     expected = list(load(tmp_path / "store", engine="inline"))
-    monkeypatch.setattr(mapping, "_maps", type(mapping._maps)())
-    monkeypatch.setattr(mapping, "MOST_MAPS", 3)
+    monkeypatch.setattr(maps, "_maps", type(maps._maps)())
+    monkeypatch.setattr(maps, "MOST_MAPS", 3)
     loader = load(tmp_path / "store", engine="inline")
     assert_same(loader, expected)
-    assert len(mapping._maps) == 3 and not [f for f in psutil.Process().open_files() if f.path.endswith(".arrow")]
+    assert len(maps._maps) == 3 and not [f for f in psutil.Process().open_files() if f.path.endswith(".arrow")]
 
 
 def test_a_file_replaced_by_one_of_the_same_size_and_mtime_is_scanned_and_prepared_anew(tmp_path):

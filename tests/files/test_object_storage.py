@@ -24,25 +24,14 @@ import torch
 
 import raydata_loaders as rl
 from raydata_loaders.cli.main import main
-from raydata_loaders.files import location, requests, staging
+from raydata_loaders.files import requests
+from raydata_loaders.files import stage as staging
+from raydata_loaders.files.location import resolve
 from raydata_loaders.runtime import stream
 from tests import inputs, processes, s3, speech
 from tests.streams import assert_same, real, run_ranks
 
 UNSTAGED = {"staged_bytes": 1}
-
-
-@pytest.fixture(scope="module")
-def server():
-    with s3.serve() as proxy:
-        yield proxy
-
-
-@pytest.fixture
-def bucket(server):
-    server.log.clear()
-    server.fault = lambda method, path: None
-    return server
 
 
 @pytest.mark.parametrize("recipe", inputs.RECIPES)
@@ -65,11 +54,14 @@ def test_data_cache_and_store_on_s3_give_the_local_stream_through_faults(recipe,
     assert_same(load(bucket.uri(f"{recipe}/store"), **options), load(tmp_path / "store", engine="inline"))
 
 
-def test_a_listing_of_over_a_thousand_keys_is_whole(bucket, tmp_path):
+def test_a_listing_of_over_a_thousand_keys_is_whole_and_repeats_only_a_page_that_fails(bucket, tmp_path):
     bucket.upload(inputs.byte_files(tmp_path, [2] * 1010), "many")
     assert rl.byte_loader(bucket.uri("many/part1/f100?.txt"), 4, 8, engine="inline").num_samples == 5
     assert rl.byte_loader(bucket.uri("many/*/f99?.txt"), 4, 8, engine="inline").num_samples == 10
-    assert any("continuation-token" in path for _, path, _ in bucket.log)
+    failures = itertools.count()
+    bucket.fault = lambda method, path: 500 if "continuation-token" in path and next(failures) < 2 else None
+    bucket.log.clear()
+    assert len(resolve(bucket.uri("many")).files()) == 1010 and len(bucket.log) == 2
 
 
 @pytest.mark.parametrize("world_size", [1, 8])
@@ -106,8 +98,9 @@ def test_data_that_fits_is_staged_once_and_larger_data_never(recipe, bucket, tmp
     local, name = load(make(tmp_path), engine="inline"), f"staged-{recipe}"
     rl.prepare(local, bucket.uri(name), shard_bytes=100) if recipe == "bytes" else bucket.upload(tmp_path, name)
     larger = load(bucket.uri(name), engine="inline", limits={"staged_bytes": 400})
+    index_bytes = staged_bytes()
     assert_same(larger, local.with_options())
-    assert larger.stats()["access"] == "ranged" and larger.stats()["requests"] and not staged_bytes()
+    assert larger.stats()["access"] == "ranged" and larger.stats()["requests"] and staged_bytes() == index_bytes
     fitting = load(bucket.uri(name), engine="inline")
     processes.until(lambda: takes_no_request(fitting))
     another = load(bucket.uri(name), engine="inline")
@@ -141,7 +134,7 @@ def test_a_full_or_damaged_staging_disk_still_gives_the_stream(bucket, tmp_path,
     local, failures = rl.byte_loader(inputs.byte_files(tmp_path, [64_000]), 64, 100, engine="inline"), []
     rl.prepare(local, bucket.uri("full"))
     with monkeypatch.context() as patch:
-        patch.setattr(staging.os, "pwrite", full)
+        patch.setattr(staging, "_write", full)
         loader = rl.byte_loader(bucket.uri("full"), 64, 100, engine="inline")
         loader.batch(0)
         processes.until(lambda: failures)
@@ -237,6 +230,13 @@ def test_manifests_and_tars_give_the_local_stream_and_a_span_fetches_little(name
     assert name != "spans.json" or 0 < bucket.fetched(folder) < long.stat().st_size / 5
 
 
+def test_the_scan_of_a_tar_of_images_makes_no_request_for_each_member(bucket, tmp_path):
+    speech.tar(tmp_path / "a.tar", {f"{number}.jpg": bytes(40_000) for number in range(50)})
+    bucket.upload(tmp_path, "image-tar")
+    assert rl.image_loader(bucket.uri("image-tar/a.tar"), 8, 2, engine="inline").num_samples == 50
+    assert bucket.requests("image-tar") < 10
+
+
 def test_inspect_finds_the_manifest_in_a_remote_folder(bucket, tmp_path, capsys):
     bucket.upload(speech.corpus(tmp_path, 3).parent, "inspected")
     main(["inspect", bucket.uri("inspected")])
@@ -327,7 +327,7 @@ def test_two_fsspec_file_systems_or_versions_with_the_same_names_and_sizes_give_
 
 
 def test_an_outage_is_raised_and_never_skipped(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(location, "RETRY_SECONDS", (0,))
+    monkeypatch.setenv("RAYDATA_LOADERS_OUTAGE_SECONDS", "0.3")
     bucket.upload(inputs.clips(tmp_path, 2), "outage")
     loader = rl.audio_loader(bucket.uri("outage"), 8, on_error="skip", engine="inline")
     bucket.fault = lambda method, path: "cut" if method == "GET" and path.endswith("1.flac") else None
@@ -366,6 +366,7 @@ def test_on_ray_keys_reach_the_workers_and_appear_nowhere(ray_cluster, bucket, t
             rl.byte_loader(uri, 16, 4)
         shown += traceback.format_exception(caught.value)
     shown += [str(bucket.client.get_object(Bucket="bucket", Key=key)["Body"].read()) for key in bucket.keys("keys/")]
-    logs = Path(os.environ["RAY_TMPDIR"], "ray", "session_latest", "logs")
+    logs = Path(os.environ["RAY_TMPDIR"], f"ray-{os.getuid()}", "ray", "session_latest", "logs")
+    assert logs.is_dir()
     shown += [str(path.read_bytes()) for folder in (cache, logs) for path in folder.rglob("*") if path.is_file()]
     assert not [text for text in [*shown, *capfd.readouterr()] if s3.SECRET in text or s3.KEY in text]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from raydata_loaders.files import memory
-from raydata_loaders.files.joining import join_ranges
-from raydata_loaders.scan.intervals import Intervals
+from raydata_loaders.files.ranges import join_ranges
+from raydata_loaders.index.intervals import Intervals
 
 
 @pytest.mark.parametrize("longest", [1, 9, 700, 40_000])

@@ -17,13 +17,17 @@ _AHEAD_BYTES = 64 << 20
 Wanted = tuple[File, Sequence[tuple[int, int | None]]]
 
 
+def in_requests(start: int, stop: int) -> list[tuple[int, int]]:
+    """The offset and the size of each request for a range."""
+    return [(at, min(REQUEST_BYTES, stop - at)) for at in range(start, stop, REQUEST_BYTES)]
+
+
 def _cut(file: File, spans: Sequence[tuple[int, int | None]]) -> Iterator[tuple[int, int | None]]:
     for offset, size in spans:
         if size is None:
             yield offset, None
         else:
-            stop = offset + size if file.size < 0 else min(offset + size, file.size)
-            yield from ((at, min(REQUEST_BYTES, stop - at)) for at in range(offset, stop, REQUEST_BYTES))
+            yield from in_requests(offset, offset + size if file.size < 0 else min(offset + size, file.size))
 
 
 def held(wanted: Iterable[Wanted], in_flight: int) -> Iterator[File]:
@@ -49,3 +53,10 @@ def held(wanted: Iterable[Wanted], in_flight: int) -> Iterator[File]:
             if sent and sent[0][:2] == (0, None):
                 file = file._replace(size=len(parts[0][1]))
             yield file.holding(parts) if parts else file
+
+
+def blocks(file: File, in_flight: int) -> Iterator[bytes]:
+    """All of a remote file, in blocks that are fetched ahead."""
+    spans = in_requests(0, file.size)
+    for span, part in zip(spans, held(((file, [span]) for span in spans), in_flight), strict=True):
+        yield part.location.read(*span)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from raydata_loaders.columns import bounds
+from raydata_loaders.arrays import bounds
 
 
 def join_ranges(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import random
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -17,7 +18,8 @@ MOST_MAPS = 30_000  # Linux allows a process 65,530 by default.
 
 _LOOK_SECONDS = 0.05
 _LOOK_SHARE = 0.01
-_LOOKS = 64
+_REQUEST_SECONDS = 0.025
+_chance = random.Random()
 
 _maps: weakref.WeakValueDictionary[tuple[str, Stat], np.ndarray] = weakref.WeakValueDictionary()
 
@@ -38,35 +40,49 @@ def check_if_local(file: File) -> None:
         check_unchanged(file)
 
 
-def map_local(location: Location) -> np.ndarray:
+def map_local(path: str) -> np.ndarray:
     """A whole local file as read-only `[size]` uint8. It holds no file descriptor."""
-    return location.retry("read", lambda: memory.map_file(location.path))
+    return Location(path).retry("read", lambda: memory.map_file(path))
 
 
 def map_for_gathering(location: Location, stat: Stat) -> np.ndarray | None:
     """As `map_local`, without read-ahead, and once in a process. None if that has too many maps already."""
     mapped = _maps.get((location.path, stat))
     if mapped is None and len(_maps) < MOST_MAPS:
-        mapped = _maps[location.path, stat] = map_local(location)
+        mapped = _maps[location.path, stat] = map_local(location.path)
         if len(mapped) != stat.size:
             raise StorageError(f"{location}: the file changed while it was opened. Make the loader again.")
         memory.no_read_ahead(mapped)
     return mapped
 
 
+def any_cut_short(maps: Sequence[np.ndarray]) -> bool:
+    """Whether a file has lost the end of its map, so that reading that would kill the process."""
+    return not memory.can_read(np.array([memory.address(mapped) + mapped.nbytes - 1 for mapped in maps]))
+
+
 class Watch:
-    """Rations looks at files for changes: all of a few files in each task, and among many a hundredth of the time."""
+    """Limits the time spent checking whether files changed, to about a hundredth of all time."""
 
     def __init__(self) -> None:
         self._credit, self._at = _LOOK_SECONDS, time.monotonic()
 
     def some(self, numbers: np.ndarray) -> Iterator[int]:
-        """Some distinct ones of `numbers`. The time that the caller takes over each is charged."""
+        """Some of `numbers`, while there is time. What the caller takes over each is charged."""
         now = time.monotonic()
-        self._credit, self._at = min(_LOOK_SECONDS, self._credit + _LOOK_SHARE * (now - self._at)), now
-        if self._credit > 0:
-            for number in dict.fromkeys(numbers[:: 1 + len(numbers) // _LOOKS].tolist()):
-                yield number
-                if time.monotonic() - now > self._credit:
-                    break
-            self._credit -= time.monotonic() - now
+        self._credit = min(_LOOK_SECONDS, self._credit + _LOOK_SHARE * (now - self._at))
+        first = _chance.randrange(len(numbers)) if len(numbers) else 0
+        for count in range(len(numbers)):
+            if time.monotonic() - now >= self._credit:
+                break
+            yield int(numbers[count - first])
+        self._at = time.monotonic()
+        self._credit -= self._at - now
+
+    def one(self, numbers: np.ndarray) -> int | None:
+        """One of `numbers` if there is time, for a caller who then sends a request and does not wait for it."""
+        number = next(self.some(numbers), None)
+        if number is not None:
+            self._at = time.monotonic()
+            self._credit = -_REQUEST_SECONDS
+        return number
