@@ -10,18 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
-from raydata_loaders.columns import bounds
-from raydata_loaders.files.holding import held
+from raydata_loaders.arrays import bounds
 from raydata_loaders.files.listing import composed
+from raydata_loaders.files.prefetch import held
 from raydata_loaders.files.regions import REGION, count_pieces
-from raydata_loaders.notices import merged
-from raydata_loaders.scan.catalog import Places
-from raydata_loaders.scan.index import PART, text_column
-from raydata_loaders.scan.scanner import Draft
-from raydata_loaders.store.cache import Chunked
-from raydata_loaders.store.checked import CHECKSUMS
-from raydata_loaders.store.parts import Checks, FileRef, Part, Span
+from raydata_loaders.index.cache import Chunked, discard
+from raydata_loaders.index.catalog import Places
+from raydata_loaders.index.index import NO_CHECKSUM, PART, text_column
+from raydata_loaders.index.parts import Checks, FileRef, Part, Span
+from raydata_loaders.index.scanner import Draft
+from raydata_loaders.index.store.checked import CHECKSUMS
+from raydata_loaders.notices import merged, refuse_doubts
 
 Columns = dict[str, np.ndarray | Chunked]
 
@@ -36,18 +37,17 @@ def hash_files(names: Sequence[str], *numbers: Any) -> str:
 def assemble(draft: Draft, places: Places) -> Columns:
     listing = draft.listing
     samples = np.zeros(len(listing.names), np.int64)
-    for number, pieces in draft.found.items():
-        for found in pieces:
-            samples[number] += found.samples
-            draft.counts.update(found.counts)
+    for number, _, found in draft.pieces():
+        samples[number] += found.samples
+        draft.counts.update(found.counts)
     parts = [part for owner, part in draft.parts if owner is None or owner in draft.found]
     # A bad or empty file has no say in the stream, so deleting it does not spoil a saved state.
     used = np.flatnonzero(samples)
-    contents = [draft.contents.get(number, -1) for number in used.tolist()]
+    contents = np.array([draft.contents.get(number, NO_CHECKSUM) for number in range(len(samples))], np.int64)
     about = dataclasses.replace(
         draft.about,
         data=hash_files([composed(listing.names[number]) for number in used], listing.stats[used, 0], samples[used]),
-        contents=draft.about.contents or (None if draft.about.prepared else hash_files([], contents)),
+        contents=draft.about.contents or (None if draft.about.prepared else hash_files([], contents[used])),
         counts=dict(+draft.counts),
         meta=draft.meta,
         light=draft.light,
@@ -55,7 +55,16 @@ def assemble(draft: Draft, places: Places) -> Columns:
     blobs = np.maximum(listing.stats[:, 0], 0) * (samples > 0) if draft.blobs and listing.base.remote else samples[:0]
     where, forms = _where(parts, len(listing.names), blobs, places, draft.limits.requests)
     notices = merged(notice for owner, notice in draft.notices if owner is None or owner in draft.found)
-    notes = (vars(about), draft.skipped, draft.tables, notices, list(draft.damaged.items()), forms)
+    if not about.prepared:  # A store's samples are settled, and no keyword could change them.
+        refuse_doubts(notices)
+    notes = {
+        "about": vars(about),
+        "skipped": draft.skipped,
+        "tables": draft.tables,
+        "notices": notices,
+        "damaged": list(draft.damaged.items()),
+        "forms": forms,
+    }
     return {
         **where,
         **_by_sample(parts, draft.light, places, draft.limits.requests),
@@ -63,15 +72,20 @@ def assemble(draft: Draft, places: Places) -> Columns:
         **text_column("names", listing.names),
         "sizes": listing.stats[:, 0],
         "stats": listing.stats,
+        "file_checksums": contents,
         "starts": bounds(samples),
-        **text_column("notes", [json.dumps(note) for note in notes]),
+        **{f"note/{name}": np.frombuffer(json.dumps(note).encode(), np.uint8) for name, note in notes.items()},
     }
 
 
 def _read(spans: Sequence[Span], places: Places, in_flight: int) -> Iterator[np.ndarray]:
     wanted = ((places.file(span.file), [(span.offset, span.nbytes)]) for span in spans)
     for span, file in zip(spans, held(wanted, in_flight), strict=True):
-        yield np.frombuffer(file.location.read(span.offset, span.nbytes), span.dtype).reshape(span.shape)
+        data = file.location.read(span.offset, span.nbytes)
+        checksum = span.file.checksum if span.nbytes == span.file.size else span.checksum
+        if checksum not in (None, crc32(data)):
+            raise discard(file)
+        yield np.frombuffer(data, span.dtype).reshape(span.shape)
 
 
 def _by_sample(parts: Sequence[Part], light: Sequence[str], places: Places, in_flight: int) -> Columns:

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import Coding, bounds
+from raydata_loaders.arrays import Coding, bounds
 from raydata_loaders.errors import Skipped
 from raydata_loaders.files.regions import REGION
+from raydata_loaders.index.intervals import Intervals
+from raydata_loaders.index.parts import FileRef
 from raydata_loaders.notices import Notice
-from raydata_loaders.scan.intervals import Intervals
-from raydata_loaders.store.parts import FileRef
 
 
 def text_column(name: str, values: Sequence[str]) -> dict[str, np.ndarray]:
@@ -24,6 +24,8 @@ def text_column(name: str, values: Sequence[str]) -> dict[str, np.ndarray]:
     encoded = [value.encode("utf-8", "surrogateescape") for value in values]
     return {name: np.frombuffer(b"".join(encoded), np.uint8), f"{name}/ends": bounds(list(map(len, encoded)))}
 
+
+NO_CHECKSUM = -1  # of a file that the scan did not read
 
 # Where a part has a column: row r is `stride * (r // group)` bytes and `r % group` rows after `offset`.
 PART = np.dtype([(name, "<i8") for name in ("region", "offset", "group", "stride", "form")])
@@ -60,13 +62,14 @@ class About:
 class Index:
     """Memory-mapped columns over files, parts and samples. Opening it reads none of them.
 
-    By input file: `names`, `sizes`, `stats`, and `starts`, the id of its first sample. By file that holds stored
-    samples: `holders` and `holder_stats`, with the `regions` in them. By part: `part_starts`, and `part/...` for each
-    column. By slot: the light columns `sample/...`, such as lengths and labels.
+    By input file: `names`, `sizes`, `stats`, `file_checksums`, and `starts`, the id of its first sample. By file that
+    holds stored samples: `holders` and `holder_stats`, with the `regions` in them. By part: `part_starts`, and
+    `part/...` for each column. By slot: the light columns `sample/...`, such as lengths and labels.
     """
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.arrays = arrays
+        self.last_array = list(arrays.values())[-1]
         self.starts = arrays["starts"]
         self.num_files = len(self.starts) - 1
         self.num_samples = int(self.starts[-1])
@@ -75,6 +78,9 @@ class Index:
     def text(self, column: str, number: int) -> str:
         start, stop = self.arrays[f"{column}/ends"][number : number + 2]
         return self.arrays[column][start:stop].tobytes().decode("utf-8", "surrogateescape")
+
+    def _note(self, name: str) -> Any:
+        return json.loads(self.arrays[f"note/{name}"].tobytes())
 
     def name(self, number: int) -> str:
         return self.text("names", number)
@@ -110,7 +116,7 @@ class Index:
 
     @functools.cached_property
     def forms(self) -> list[Form]:
-        saved = json.loads(self.text("notes", 5))
+        saved = self._note("forms")
         return [Form(dtype, tuple(shape), Coding(c[0], c[1], tuple(c[2])), ragged) for dtype, shape, c, ragged in saved]
 
     @functools.cached_property
@@ -124,22 +130,22 @@ class Index:
 
     @functools.cached_property
     def about(self) -> About:
-        return About(**json.loads(self.text("notes", 0)))
+        return About(**self._note("about"))
 
     @functools.cached_property
     def skipped(self) -> list[Skipped]:
-        return [Skipped(*item) for item in json.loads(self.text("notes", 1))]
+        return [Skipped(*item) for item in self._note("skipped")]
 
     @functools.cached_property
     def tables(self) -> dict[str, Any]:
         """Large values that reading does not need, such as a vocabulary."""
-        return json.loads(self.text("notes", 2))
+        return self._note("tables")
 
     @functools.cached_property
     def notices(self) -> list[Notice]:
-        return [Notice(*item) for item in json.loads(self.text("notes", 3))]
+        return [Notice(*item) for item in self._note("notices")]
 
     @functools.cached_property
     def damaged(self) -> dict[int, Skipped]:
         """By slot, the rows that a store keeps as zeros."""
-        return {slot: Skipped(*item) for slot, item in json.loads(self.text("notes", 4))}
+        return {slot: Skipped(*item) for slot, item in self._note("damaged")}

@@ -9,22 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.columns import Column, bounds
-from raydata_loaders.errors import LoaderError, Skipped
+from raydata_loaders.arrays import Column, bounds
+from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.listing import File, Listing
-from raydata_loaders.files.location import Location, Stat
-from raydata_loaders.files.mapping import map_local
-from raydata_loaders.files.staging import local_copy
-from raydata_loaders.scan.index import About, text_column
-from raydata_loaders.scan.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
-from raydata_loaders.store import checked, shards
-from raydata_loaders.store.cache import Chunked
-from raydata_loaders.store.manifest import MEND, Manifest, fits_its_name
-from raydata_loaders.store.parts import FileRef
-from raydata_loaders.store.writing import read_shard
+from raydata_loaders.files.location import Location, Stat, is_refusal
+from raydata_loaders.files.stage import mapped
+from raydata_loaders.index.cache import Chunked
+from raydata_loaders.index.index import About, text_column
+from raydata_loaders.index.parts import FileRef
+from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
+from raydata_loaders.index.store import checked, shards
+from raydata_loaders.index.store.manifest import MEND, Manifest
+from raydata_loaders.index.store.writer import read_shard
+from raydata_loaders.options import Limits
 
 _LEFT_OUT = "The store was prepared without it: mend it and run prepare again"
-_TABLES = ("chess", "custom")  # Their stores are plain tables too.
 _LISTED_SHARDS = 1000  # One request lists this many. In a larger store, a missing shard is named when it is needed.
 
 
@@ -46,62 +45,10 @@ def _restore(draft: Draft, manifest: Manifest) -> None:
 
 
 class _StoreScanner(Scanner):
-    """Reads the manifest and the index file, and no shard."""
+    """A store of version 2 is opened from its manifest and its index file, and no shard is scanned.
 
-    recipe = "store"
-    extensions = None
-
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-
-    def identity(self) -> Any:
-        return self._manifest.checksum
-
-    def pieces(self, name: str, size: int) -> list[tuple[int, int]]:
-        return []
-
-    def scan(self, piece: Piece, out: PartWriter) -> Found:
-        raise NotImplementedError
-
-    def merge(self, draft: Draft, run: Runner) -> None:
-        manifest, first = self._manifest, 0
-        for shard in manifest.shards:
-            found = checked.parts(FileRef(shard.file, shard.bytes), shard.rows, manifest.forms[shard.form], shard.runs)
-            draft.parts += [(None, part) for part in found]
-            draft.damaged |= {first + int(row): Skipped(*why) for row, why in shard.damaged.items()}
-            first += shard.rows
-        _restore(draft, manifest)
-        if manifest.index:
-            draft.arrays |= self._arrays(draft.listing.base, manifest.index)
-
-    def _arrays(self, folder: Location, name: str) -> dict[str, Chunked]:
-        edges = bounds([shard.indexed for shard in self._manifest.shards]).tolist()
-        damaged = LoaderError(f"{folder / name}: the store's index is missing or damaged. Run prepare again.")
-        stat = (folder / name).stat()
-        if stat is None or stat.size != edges[-1]:
-            raise damaged
-        with local_copy(File.at(folder, name, stat)) as path:
-            data = map_local(Location(path))
-        if not fits_its_name(name, [data]):
-            raise damaged
-
-        def shares() -> Iterator[bytes]:
-            return (data[start:stop].tobytes() for start, stop in zip(edges, edges[1:], strict=False))
-
-        def chunks(column: str) -> Iterator[np.ndarray]:
-            return (checked.unpack(share, column) for share in shares())
-
-        heads = list(map(checked.heads_of, shares()))
-        return {
-            column: Chunked(
-                dtype, (sum(head[column][1][0] for head in heads), *shape[1:]), functools.partial(chunks, column)
-            )
-            for column, (dtype, shape, _) in heads[0].items()
-        }
-
-
-class _FirstVersionScanner(Scanner):
-    """Version 1 has one checksum for a whole shard, so each is read once. The cache remembers that."""
+    Version 1 has one checksum for a whole shard, so each is read once. The cache remembers that.
+    """
 
     recipe = "store"
     extensions = None
@@ -129,12 +76,46 @@ class _FirstVersionScanner(Scanner):
         return Found(part.rows, notes)
 
     def merge(self, draft: Draft, run: Runner) -> None:
-        first = 0
-        for (found,) in draft.found.values():
-            draft.damaged |= {first + int(row): Skipped(*why) for row, why in found.info["damaged"].items()}
-            first += found.samples
-        draft.parts = [(None, part) for _, part in draft.parts]
-        _restore(draft, self._manifest)
+        manifest, first = self._manifest, 0
+        if manifest.version == 1:
+            draft.parts = [(None, part) for _, part in draft.parts]
+            damage = [(found.samples, found.info["damaged"]) for _, _, found in draft.pieces()]
+        else:
+            for shard in manifest.shards:
+                file = FileRef(shard.file, shard.bytes)
+                found = checked.parts(file, shard.rows, manifest.forms[shard.form], shard.runs)
+                draft.parts += [(None, part) for part in found]
+            damage = [(shard.rows, shard.damaged) for shard in manifest.shards]
+        for rows, damaged in damage:
+            draft.damaged |= {first + int(row): Skipped(*why) for row, why in damaged.items()}
+            first += rows
+        _restore(draft, manifest)
+        if manifest.index:
+            draft.arrays |= self._arrays(draft.listing.base, manifest.index, draft.limits)
+
+    def _arrays(self, folder: Location, name: str, limits: Limits) -> dict[str, Chunked]:
+        edges = bounds([shard.indexed for shard in self._manifest.shards]).tolist()
+        damaged = LoaderError(f"{folder / name}: the store's index is missing or damaged. Run prepare again.")
+        stat = (folder / name).stat()
+        if stat is None or stat.size != edges[-1]:
+            raise damaged
+        data = mapped(File.at(folder, name, stat), int(name.rpartition(".")[0][-8:], 16), limits)
+        if data is None:
+            raise damaged
+
+        def shares() -> Iterator[bytes]:
+            return (data[start:stop].tobytes() for start, stop in zip(edges, edges[1:], strict=False))
+
+        def chunks(column: str) -> Iterator[np.ndarray]:
+            return (checked.unpack(share, column) for share in shares())
+
+        heads = list(map(checked.heads_of, shares()))
+        return {
+            column: Chunked(
+                dtype, (sum(head[column][1][0] for head in heads), *shape[1:]), functools.partial(chunks, column)
+            )
+            for column, (dtype, shape, _) in heads[0].items()
+        }
 
 
 def shard_stats(folder: Location, manifest: Manifest) -> Iterator[tuple[Stat | None, str | None]]:
@@ -157,13 +138,17 @@ def list_shards(folder: Location, manifest: Manifest) -> Listing:
 
 def open_store(folder: Location, manifest: Manifest, scanner: Scanner) -> tuple[Scanner, Listing]:
     """What to scan in place of the inputs, if `scanner`'s options agree with the store's."""
-    if manifest.recipe not in (scanner.recipe, *(_TABLES if scanner.recipe == "table" else ())):
+    if manifest.recipe not in (scanner.recipe, *scanner.other_stores):
         raise LoaderError(f"{folder}: this store holds {manifest.recipe} data. Open it with that recipe.")
     if differences := scanner.contradictions({"options": manifest.options, "tables": manifest.tables}):
         listed = "; ".join(f"{name}={stored!r}, not {given!r}" for name, (stored, given) in differences.items())
         raise LoaderError(f"{folder}: this store was prepared with {listed}. Use its options, or prepare another.")
     if manifest.version == 1:
-        return _FirstVersionScanner(manifest), list_shards(folder, manifest)
+        return _StoreScanner(manifest), list_shards(folder, manifest)
     if len(manifest.shards) <= _LISTED_SHARDS:
-        list_shards(folder, manifest)
+        try:
+            list_shards(folder, manifest)
+        except StorageError as error:
+            if not is_refusal(error):  # A policy may let us get objects, and not list them.
+                raise
     return _StoreScanner(manifest), Listing(folder, [], np.zeros((0, 3), np.int64))

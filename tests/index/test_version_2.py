@@ -85,7 +85,7 @@ def test_prepare_upgrades_a_store_in_place_and_its_states_still_resume(case, tmp
 
     def resumed(path):
         loader = getattr(rl, case["recipe"])(path, engine="inline", **case["options"])
-        loader = loader.split(case["split"])[0] if case["split"] else loader
+        loader = loader.split(case["split"], stable=False)[0] if case["split"] else loader
         loader.load_state_dict(case["state"])
         return loader
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
@@ -10,21 +11,14 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from raydata_loaders.errors import BadData
-from raydata_loaders.files.holding import held
-from raydata_loaders.files.location import Location
-from raydata_loaders.files.mapping import check_if_local, map_local
-from raydata_loaders.files.parsing import refuse_stand_ins
-from raydata_loaders.files.staging import local_copy
+from raydata_loaders.files.maps import check_if_local, map_local
+from raydata_loaders.files.parsers import refuse_stand_ins
+from raydata_loaders.files.prefetch import held
+from raydata_loaders.files.stage import local_copy
+from raydata_loaders.index.cache import Cache
+from raydata_loaders.index.linked import LINKED, are_unchanged
+from raydata_loaders.index.scanner import Found, PartWriter, Piece, Scanner, T, TooManyErrors
 from raydata_loaders.options import Limits
-from raydata_loaders.scan.scanner import (
-    Found,
-    PartWriter,
-    Piece,
-    Scanner,
-    T,
-    TooManyErrors,
-)
-from raydata_loaders.store.cache import Cache
 
 _HELD_BYTES = 64 << 20
 
@@ -58,7 +52,7 @@ def _fetched(scanner: Scanner, pieces: Sequence[Piece], limits: Limits) -> Gener
     for piece, file in zip(pieces, held(((p.file, ahead(p)) for p in pieces), limits.requests), strict=True):
         if file.location.remote and file.size > 0 and not file.location.held and scanner.wants_a_copy(file):
             with local_copy(file) as path:
-                yield piece._replace(file=file.holding([(0, map_local(Location(path)))], path))
+                yield piece._replace(file=file.holding([(0, map_local(path))], path))
         else:
             yield piece._replace(file=file)
 
@@ -74,43 +68,36 @@ def scan_pieces(
     pieces: Sequence[Piece], cache: Cache, key: str, limits: Limits, tolerance: float, scanner: Scanner
 ) -> dict[str, Any]:
     """Scan `pieces`, or recall the last scan of them. It stops early once more than `tolerance` is bad."""
-    if (saved := cache.load(key)) is not None:
+    saved = cache.load(key)
+    if saved is not None and are_unchanged(saved[LINKED]):
         return saved
     out = PartWriter(cache, limits, tolerance)
-    found: list[Found] = []
-    contents: list[int | None] = []
+    scanned: list[tuple[Found, dict[str, Any]]] = []
 
     def attempt(piece: Piece) -> Found:
-        while out.parts and out.parts[-1][0] == out.piece:
-            out.parts.pop()
-        while out.noticed and next(reversed(out.noticed))[0] == out.piece:
-            out.noticed.popitem()
-        while out.rejected and out.rejected[-1][0] == out.piece:
-            out.rejected.pop()
-        out.file, out.contents = piece.file, None
+        out.begin(len(scanned), piece.file)
         try:
             refuse_stand_ins(piece.file)
-            result = scanner.scan(piece, out)
+            found = scanner.scan(piece, out)
             if scanner.reads_all(piece.file):
-                out.contents = _checksum(piece)
+                out.report.contents = _checksum(piece)
         except BadData as bad:
-            result = Found(0)
+            found = Found(0)
             out.reject(None, bad)
         if piece.file.size >= 0:
             check_if_local(piece.file)
-        return result
+        return found
 
     try:
         with contextlib.closing(_fetched(scanner, pieces, limits)) as fetched:
-            for out.piece, piece in enumerate(fetched):
-                found.append(piece.file.location.retry("read", lambda: attempt(piece)))  # noqa: B023
-                contents.append(out.contents)
+            for piece in fetched:
+                found = piece.file.location.retry("read", functools.partial(attempt, piece))
+                scanned.append((found, vars(out.report)))
     except TooManyErrors:
         for ref in out.files:
             cache.file(ref).location.delete()
-        return {"found": [*found, Found(0)], "parts": [], "rejected": out.rejected, "stopped": True}
+        return {"pieces": [*scanned, (Found(0), vars(out.report))], "stopped": True}
     out.flush()
-    result = {"found": found, "parts": out.parts, "rejected": out.rejected, "files": out.files, "contents": contents}
-    result["noticed"] = [(piece, *noticed) for (piece, _), noticed in out.noticed.items()]
+    result = {"pieces": scanned, "parts": out.parts, "files": out.files, LINKED: out.linked}
     cache.save(key, result, out.files)
     return result

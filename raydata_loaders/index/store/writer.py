@@ -13,10 +13,10 @@ import pyarrow as pa
 from raydata_loaders.errors import LoaderError, Skipped
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
-from raydata_loaders.store import checked
-from raydata_loaders.store.folder import SCRATCH
-from raydata_loaders.store.manifest import MEND, Manifest, Shard, checksum, fits_its_name, write_manifest
-from raydata_loaders.store.shards import Samples
+from raydata_loaders.index.store import checked
+from raydata_loaders.index.store.folder import SCRATCH
+from raydata_loaders.index.store.manifest import MEND, Manifest, Shard, checksum, fits_its_name, write_manifest
+from raydata_loaders.index.store.shards import Samples
 
 _PARKED_BYTES = 32 << 10
 _PARKED_AT_ONCE = 32
@@ -72,12 +72,19 @@ def read_shard(location: Location) -> pa.Buffer:
     return pa.py_buffer(data)
 
 
-def encode_shard(
-    key: str, samples: Samples, light: Sequence[str], bad: Mapping[int, Skipped]
-) -> tuple[Written, pa.Buffer]:
-    """`key` is a hash of all that decides the shard's contents. The `light` columns are copied to the index."""
+def write_shard(
+    folder: Location, key: str, samples: Samples, light: Sequence[str], bad: Mapping[int, Skipped], look: bool = False
+) -> Written:
+    """`key` is a hash of all that decides the shard's contents. The `light` columns are copied to the index.
+
+    With `look`, it first looks whether an earlier run has left the same shard.
+    """
     data = checked.encode(samples, key, {"damaged": {str(row): item for row, item in bad.items()}})
-    return _written(f"shards/{key}-{checksum([data])}.arrow", data, light, True), data
+    name = f"shards/{key}-{checksum([data])}.arrow"
+    if look and (folder / name).stat() and (kept := keep_shard(folder, [name], light)):
+        return kept
+    (folder / name).write_bytes(data)
+    return _written(name, data, light, True)
 
 
 def parked(folder: Location, written: Written) -> Written:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from raydata_loaders import buffers
-from raydata_loaders.columns import Coding, Column, Ragged, bounds, carrier, groups, widen
-from raydata_loaders.files import memory
-from raydata_loaders.files.fetcher import InMemory
-from raydata_loaders.files.mapping import check_unchanged
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.scan.index import Form
+from raydata_loaders.arrays import Coding, Column, Ragged, bounds, carrier, groups, widen
+from raydata_loaders.errors import Outage
+from raydata_loaders.files.listing import File
+from raydata_loaders.files.maps import check_unchanged
+from raydata_loaders.files.memory import InMemory
+from raydata_loaders.files.outages import waiting_at_most
+from raydata_loaders.files.requests import Requests
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.index import Form
 
 _NEAR_BYTES = 1 << 14  # A sample's columns are fetched as one range if no more than this lies between them.
 
@@ -36,71 +42,98 @@ class _Ranges(NamedTuple):
 
 
 class Fetched:
-    """Columns of some samples, in memory where they lie. Each method makes new arrays of them."""
+    """Columns of some samples, in memory where they lie. Each method makes new arrays of them.
+
+    `confirm` follows each copy, and raises if a file changed meanwhile.
+    """
 
     def __init__(
-        self, forms: Sequence[Form], columns: Mapping[str, tuple[_Ranges, np.ndarray]], fetched: InMemory
+        self,
+        forms: Sequence[Form],
+        columns: Mapping[str, tuple[_Ranges, InMemory]],
+        confirm: Callable[[], None] = lambda: None,
     ) -> None:
-        self._forms, self._columns, self._kept = forms, columns, fetched
+        self._confirm = confirm
+        self._forms = forms
+        self._columns = columns
 
     def _by_form(self, name: str) -> list[tuple[Form, np.ndarray]]:
         return [(self._forms[number], at) for number, at in groups(self._columns[name][0].forms)]
 
     def _rows(self, name: str, form: Form, at: np.ndarray | slice) -> np.ndarray:
-        addresses = self._columns[name][1][at]
-        return memory.rows(addresses, form.item_bytes).view(form.dtype).reshape(len(addresses), *form.shape)
+        data = self._columns[name][1][at].rows(form.item_bytes)
+        return data.view(form.dtype).reshape(len(data), *form.shape)
 
     def rows(self, name: str) -> Column:
         """`[N, ...]`, still narrow if all the parts in use are narrowed alike."""
         (form, _), *others = by_form = self._by_form(name)
-        if not others:
-            return Column(self._rows(name, form, slice(None)), form.coding)
-        shape = (len(self._columns[name][1]), *(form.coding.shape or form.shape))
-        out = buffers.empty(shape, carrier(form.coding.dtype))
-        for form, at in by_form:
-            out[at] = widen(self._rows(name, form, at), form.coding)
-        return Column(out, Coding(form.coding.dtype))
+        if others:
+            shape = (len(self._columns[name][0].sizes), *(form.coding.shape or form.shape))
+            column = Column(buffers.empty(shape, carrier(form.coding.dtype)), Coding(form.coding.dtype))
+            for form, at in by_form:
+                column.values[at] = widen(self._rows(name, form, at), form.coding)
+        else:
+            column = Column(self._rows(name, form, slice(None)), form.coding)
+        self._confirm()
+        return column
 
     def end_to_end(self, name: str) -> np.ndarray:
         """The values of a column whose samples differ in shape: flat, in the narrowest dtype that holds them."""
-        (ranges, addresses), by_form = self._columns[name], self._by_form(name)
-        itemsizes = np.empty(len(addresses), np.int64)
+        ranges, data = self._columns[name]
+        by_form = self._by_form(name)
+        itemsizes = np.empty(len(ranges.sizes), np.int64)
         for form, at in by_form:
             itemsizes[at] = np.dtype(form.dtype).itemsize
         edges = bounds(ranges.sizes // itemsizes)
         out = buffers.empty([int(edges[-1])], np.result_type(*{form.dtype for form, _ in by_form}))
         for form, at in by_form:
             if form.dtype == out.dtype:
-                memory.copy(addresses[at], ranges.sizes[at], out, edges[at] * out.itemsize)
+                data[at].copy(ranges.sizes[at], out, edges[at] * out.itemsize)
             else:
                 for row in at.tolist():
-                    out[edges[row] : edges[row + 1]] = memory.rows(addresses[[row]], ranges.sizes[row]).view(form.dtype)
+                    out[edges[row] : edges[row + 1]] = data[row : row + 1].rows(ranges.sizes[row]).view(form.dtype)
+        self._confirm()
         return out
 
     def copy(self, name: str, out: np.ndarray, to: np.ndarray) -> None:
         """Put the items of each ragged sample into `out` `[items, ...]`, from `to` on."""
-        ranges, addresses = self._columns[name]
+        ranges, data = self._columns[name]
         for form, _ in self._by_form(name):
             if (out.dtype, out.shape[1:]) != (form.dtype, form.shape):
                 raise TypeError(f"{name} is stored as {form.dtype} {form.shape}, not {out.dtype} {out.shape[1:]}")
-            memory.copy(addresses, ranges.sizes, out, to * form.item_bytes)
+            data.copy(ranges.sizes, out, to * form.item_bytes)
             break
+        self._confirm()
+
+    def ragged(self, name: str) -> Ragged:
+        ranges = self._columns[name][0]
+        shape = self._forms[ranges.forms[0]].shape
+        return Ragged(self.end_to_end(name).reshape(int(ranges.counts.sum()), *shape), ranges.counts)
+
+    def strings(self, name: str) -> list[str]:
+        """A ragged column of UTF-8."""
+        data = self.end_to_end(name).tobytes()
+        edges = bounds(self._columns[name][0].counts).tolist()
+        return [data[start:stop].decode() for start, stop in itertools.pairwise(edges)]
 
     def whole(self, name: str) -> Column | Ragged:
-        ranges = self._columns[name][0]
-        form = self._forms[ranges.forms[0]]
-        if not form.ragged:
-            return self.rows(name)
-        return Ragged(self.end_to_end(name).reshape(int(ranges.counts.sum()), *form.shape), ranges.counts)
+        return self.ragged(name) if self._forms[self._columns[name][0].forms[0]].ragged else self.rows(name)
 
 
 def copy_all(fetched: Sequence[Fetched], name: str, out: np.ndarray, to: np.ndarray) -> None:
     """As `Fetched.copy` for each in turn, at the cost of one call. The items are single numbers."""
-    ranges, addresses = zip(*(each._columns[name] for each in fetched), strict=True)
+    ranges, data = zip(*(each._columns[name] for each in fetched), strict=True)
     sizes = np.concatenate([each.sizes for each in ranges])
     if (sizes != np.concatenate([each.counts for each in ranges]) * out.itemsize).any():
         raise TypeError(f"{name} is not stored as {out.dtype}")
-    memory.copy(np.concatenate(addresses), sizes, out, to * out.itemsize)
+    InMemory.joined(data).copy(sizes, out, to * out.itemsize)
+    for each in fetched:
+        each._confirm()
+
+
+def _check_if_reachable(file: File) -> None:
+    with waiting_at_most(0), contextlib.suppress(Outage):
+        check_unchanged(file)
 
 
 class Gatherer:
@@ -109,12 +142,22 @@ class Gatherer:
     def __init__(self, catalog: Catalog, stage: bool = True) -> None:
         self.catalog, self.stage = catalog, stage
 
-    def _notice_changed_inputs(self, ids: np.ndarray) -> None:
-        """Their copies in the cache are still right, so this may take its time."""
+    @contextlib.contextmanager
+    def _watching_inputs(self, ids: np.ndarray) -> Iterator[None]:
+        """Their copies in the cache are still right, so this may take its time, and waits for no outage."""
         catalog = self.catalog
-        if not catalog.about.prepared:
-            for number in catalog.watch.some(catalog.index.find(ids[:: 1 + len(ids) // 256])[0]):
+        numbers = np.array(list(set(catalog.index.find(ids[:: 1 + len(ids) // 64])[0].tolist())))
+        if catalog.places.base.remote is None:
+            for number in catalog.watch.some(numbers):
                 check_unchanged(catalog.input(number))
+            yield
+        elif (drawn := catalog.watch.one(numbers)) is None:
+            yield
+        else:  # beside the task's own requests, so that it adds no round trip
+            with Requests(catalog.limits.requests) as requests:
+                look = requests.send(_check_if_reachable, catalog.input(drawn))
+                yield
+                look.result()
 
     def _ranges(self, name: str, slots: np.ndarray, parts: np.ndarray, items: Items | None) -> _Ranges:
         index = self.catalog.index
@@ -134,30 +177,36 @@ class Gatherer:
                 offsets, counts = offsets + items.skip * item_bytes, items.counts
         return _Ranges(where["region"][parts], offsets, counts * item_bytes, forms, counts)
 
+    def _fetch(
+        self, ids: np.ndarray, regions: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
+    ) -> tuple[InMemory, Callable[[], None]]:
+        fetcher = self.catalog.fetcher
+        confirm = functools.partial(fetcher.confirm, regions, offsets, sizes)
+        with contextlib.nullcontext() if self.catalog.about.prepared else self._watching_inputs(ids):
+            return fetcher.fetch(regions, offsets, sizes, self.stage), confirm
+
     def fetch(self, ids: np.ndarray, columns: Iterable[str] | Mapping[str, Items | None]) -> Fetched:
         """Ask for all of a task's columns in one call, so that all their requests are in flight together."""
         index, wanted = self.catalog.index, columns if isinstance(columns, Mapping) else dict.fromkeys(columns)
-        if columns:
-            self._notice_changed_inputs(ids)
         slots = self.catalog.slots(ids)
         parts = index.parts_of(slots)
         ranges = {name: self._ranges(name, slots, parts, items) for name, items in wanted.items()}
         asked = list(ranges.values())
         if not asked:
-            return Fetched(index.forms, {}, InMemory(ids[:0], []))
+            return Fetched(index.forms, {})
         if len(asked) == 1:
-            fetched = self.catalog.fetcher.fetch(asked[0].regions, asked[0].offsets, asked[0].sizes, self.stage)
-            return Fetched(index.forms, dict.fromkeys(ranges, (asked[0], fetched.addresses)), fetched)
+            fetched, confirm = self._fetch(ids, asked[0].regions, asked[0].offsets, asked[0].sizes)
+            return Fetched(index.forms, dict.fromkeys(ranges, (asked[0], fetched)), confirm)
         regions, offsets, sizes = (np.stack([each[field] for each in asked]) for field in range(3))
         low, high = np.where(sizes > 0, offsets, np.iinfo(np.int64).max).min(axis=0), (offsets + sizes).max(axis=0)
         if (regions == regions[0]).all() and (high - low <= sizes.sum(axis=0) + _NEAR_BYTES).all():
             low = np.minimum(low, high)
-            fetched = self.catalog.fetcher.fetch(regions[0], low, high - low, self.stage)
-            addresses = fetched.addresses + offsets - low
+            fetched, confirm = self._fetch(ids, regions[0], low, high - low)
+            data = [fetched.after(starts - low) for starts in offsets]
         else:
-            fetched = self.catalog.fetcher.fetch(regions.ravel(), offsets.ravel(), sizes.ravel(), self.stage)
-            addresses = fetched.addresses.reshape(len(asked), -1)
-        return Fetched(index.forms, {name: (ranges[name], addresses[at]) for at, name in enumerate(ranges)}, fetched)
+            fetched, confirm = self._fetch(ids, regions.ravel(), offsets.ravel(), sizes.ravel())
+            data = [fetched[at * len(ids) : (at + 1) * len(ids)] for at in range(len(asked))]
+        return Fetched(index.forms, {name: (ranges[name], data[at]) for at, name in enumerate(ranges)}, confirm)
 
     def whole(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, Column | Ragged]:
         """These columns as they are stored, light ones included."""

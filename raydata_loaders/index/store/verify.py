@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 
-from raydata_loaders.files.holding import REQUEST_BYTES, held
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.location import Location
+from raydata_loaders.files.prefetch import REQUEST_BYTES, held
+from raydata_loaders.index.scanner import Call, Runner
+from raydata_loaders.index.store.manifest import Manifest, fits_its_name
+from raydata_loaders.index.store.scan import shard_stats
+from raydata_loaders.index.tasks import bundle
 from raydata_loaders.options import Limits
-from raydata_loaders.scan.prepared import shard_stats
-from raydata_loaders.scan.scanner import Call, Runner
-from raydata_loaders.scan.tasks import bundle
-from raydata_loaders.store.manifest import Manifest, fits_its_name
 
 _TASK_BYTES = 256 << 20
 

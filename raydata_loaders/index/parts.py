@@ -8,19 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import Coding
+from raydata_loaders.arrays import Coding
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.location import Stat
 
 
 class FileRef(NamedTuple):
-    """A file as it was when indexed, named relative to the cache folder or else to the data's base."""
+    """A file as it was when indexed, named relative to the cache folder or else to the data's base.
+
+    The cache notes the CRC-32 of what it writes.
+    """
 
     name: str
     size: int
     mtime: int = 0
     mark: int = 0
     cached: bool = False
+    checksum: int | None = None
 
     @classmethod
     def of(cls, file: File) -> FileRef:
@@ -32,7 +36,10 @@ class FileRef(NamedTuple):
 
 
 class Span(NamedTuple):
-    """An array that lies in a file, in C order. With a `stride`, each `group` rows begin that far after the last."""
+    """An array that lies in a file, in C order. With a `stride`, each `group` rows begin that far after the last.
+
+    `checksum` is the CRC-32 of a part of a file in the cache.
+    """
 
     file: FileRef
     offset: int
@@ -40,6 +47,7 @@ class Span(NamedTuple):
     shape: tuple[int, ...]
     group: int = 1
     stride: int = 0
+    checksum: int | None = None
 
     @classmethod
     def parse(cls, value: Sequence[Any]) -> Span:

@@ -1,7 +1,7 @@
 """The cache: immutable files with unique names, and small records that list them, written last.
 
-A record counts only while it and all of its files are as they were written. So a full disk, a killed scan
-or a damaged file can only cause work to be done again.
+A record counts only while it and all of its files are as they were written, and what is read from those files has a
+checksum. So a full disk, a killed scan or a damaged file can only cause work to be done again.
 """
 
 from __future__ import annotations
@@ -15,14 +15,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from raydata_loaders.digests import digest
+from raydata_loaders.errors import StorageError
+from raydata_loaders.files.disk import staging_folder
 from raydata_loaders.files.listing import CACHE_MARK, File
 from raydata_loaders.files.location import Location, resolve, resolve_output
 from raydata_loaders.files.locks import local_lock
-from raydata_loaders.files.staging import mapped, staging_folder
+from raydata_loaders.files.private import close_to_others, make_private
+from raydata_loaders.files.stage import mapped
+from raydata_loaders.index.parts import FileRef
 from raydata_loaders.options import Limits, Options
-from raydata_loaders.store.parts import FileRef
 
 _VERSION = "v1"
 _ALIGN = 64
@@ -36,22 +40,37 @@ class Chunked(NamedTuple):
     chunks: Callable[[], Iterable[np.ndarray]]
 
 
+def discard(file: File) -> StorageError:
+    """Delete a damaged file of the cache, so that the next loader builds it anew. Returns the error to raise."""
+    with contextlib.suppress(StorageError):
+        file.location.delete()
+    return StorageError(
+        f"{file.location}: this file of the cache is damaged. Make the loader again, which builds it anew."
+    )
+
+
 @dataclass(frozen=True)
 class Arrays:
     """Named arrays in one cache file. This handle pickles in a few hundred bytes."""
 
     file: File
+    checksum: int
     layout: dict[str, Any]
     limits: Limits
 
     def open(self) -> dict[str, np.ndarray]:
-        data = mapped(self.file, self.limits)
+        data = mapped(self.file, self.checksum, self.limits)
+        if data is None:
+            raise discard(self.file)
         return {name: np.ndarray(shape, dtype, data, offset) for name, (offset, dtype, shape) in self.layout.items()}
 
 
+def _chosen_root(options: Options) -> str | os.PathLike[str] | None:
+    return options.cache_dir or os.environ.get("RAYDATA_LOADERS_CACHE")
+
+
 def cache_root(options: Options) -> Location:
-    chosen = options.cache_dir or os.environ.get("RAYDATA_LOADERS_CACHE")
-    if chosen:
+    if chosen := _chosen_root(options):
         return resolve_output(chosen, options.filesystem)
     return resolve(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "raydata_loaders"
 
@@ -68,9 +87,17 @@ class Cache:
         top = cache_root(options) / _VERSION
         folder = top / digest(about)
         notes = {top / CACHE_MARK: "The cache of raydata-loaders.\n", folder / "about.json": json.dumps(about)}
-        for location, text in notes.items():
-            if location.stat() is None:
-                location.write_bytes(text.encode())
+        try:
+            make_private(top.parent)
+            if not _chosen_root(options):
+                close_to_others(top.parent)
+            for location, text in notes.items():
+                if location.stat() is None:
+                    location.write_bytes(text.encode())
+        except StorageError as error:
+            raise StorageError(
+                f"{error} To keep the cache elsewhere, pass cache_dir= or set RAYDATA_LOADERS_CACHE."
+            ) from error
         return cls(folder, options.limits)
 
     def file(self, ref: FileRef) -> File:
@@ -81,8 +108,29 @@ class Cache:
         return self.keep(name, chunks)
 
     def keep(self, name: str, chunks: Callable[[], Iterable[Any]]) -> FileRef:
-        stat = (self.folder / name).write(chunks)
-        return FileRef(name, stat.size, stat.mtime, stat.mark if self.folder.remote else 0, True)
+        checksum = 0
+
+        def summed() -> Iterator[Any]:
+            nonlocal checksum
+            checksum = 0
+            for chunk in chunks():
+                checksum = crc32(chunk, checksum)
+                yield chunk
+
+        stat = (self.folder / name).write(summed)
+        return FileRef(name, stat.size, stat.mtime, stat.mark if self.folder.remote else 0, True, checksum)
+
+    def read(self, ref: FileRef) -> bytes:
+        data = self.file(ref).location.read()
+        if crc32(data) != ref.checksum:
+            raise discard(self.file(ref))
+        return data
+
+    def is_sound(self, ref: FileRef) -> bool:
+        """Whether a file has the bytes that were written. A remote one is checked when it is fetched."""
+        if ref.checksum is None:  # An earlier release wrote it.
+            return False
+        return self.folder.remote is not None or mapped(self.file(ref), ref.checksum, self.limits) is not None
 
     def save(self, key: str, value: Any, refs: Iterable[FileRef]) -> None:
         body = json.dumps({"files": list(refs), "value": value})
@@ -108,13 +156,20 @@ class Cache:
 
     def arrays(self, key: str, build: Callable[[], tuple[Mapping[str, np.ndarray | Chunked], list[FileRef]]]) -> Arrays:
         """The arrays saved under `key`, built first if need be, along with the files that they point into."""
-        saved = self.load(key)
+
+        def load() -> Any:
+            saved = self.load(key)
+            return saved if saved and self.is_sound(FileRef(*saved["file"])) else None
+
+        saved = load()
         if saved is None:
             # The ranks of one launch all come here. One builds, and the others find its result.
             near = self.folder if self.folder.remote is None else staging_folder()
             with local_lock(near, f"{key}.lock"):
-                saved = self.load(key) or self._save_arrays(key, *build())
-        return Arrays(self.file(FileRef(*saved["file"])), saved["layout"], self.limits)
+                saved = load() or self._save_arrays(key, *build())
+        ref = FileRef(*saved["file"])
+        assert ref.checksum is not None
+        return Arrays(self.file(ref), ref.checksum, saved["layout"], self.limits)
 
     def _save_arrays(self, key: str, arrays: Mapping[str, np.ndarray | Chunked], refs: list[FileRef]) -> Any:
         layout = {}

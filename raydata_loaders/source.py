@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
+import copy
 import json
 import math
 import numbers
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, Protocol, runtime_checkable
 
 import numpy as np
 
-from raydata_loaders.columns import Column, Ragged, bounds, groups, narrow
+from raydata_loaders import user_code
+from raydata_loaders.arrays import Column, Ragged, bounds, groups, narrow
+from raydata_loaders.columns.blobs import blobs
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData, LoaderError, StorageError, some
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.streams import open_binary
-from raydata_loaders.notices import Notice
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.protocols import Storage, damaged_rows
+from raydata_loaders.index.reader import BadRows, Read, Reader, Request
+from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
+from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.options import strings
 from raydata_loaders.plan.batching import Budget
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.scan.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
-from raydata_loaders.sources.blobs import blobs
-from raydata_loaders.sources.gather import Gatherer
-from raydata_loaders.sources.protocols import Storage, damaged_rows
-from raydata_loaders.sources.reading import BadRows, Read, Reader, Request
-from raydata_loaders.store.shards import Samples
-from raydata_loaders.transforms.padding import Rectangles
 
 _AHEAD_BYTES = 1 << 19
 _LENGTH = "#length"
@@ -74,15 +72,6 @@ def _settings(source: Source) -> Any:
         ) from None
 
 
-def _code(kind: type) -> str:
-    """The module that defines a class, or in a notebook the compiled methods."""
-    try:
-        return inspect.getsource(sys.modules[kind.__module__])
-    except (OSError, TypeError, KeyError):
-        compiled = [method.__code__ for method in vars(kind).values() if inspect.isfunction(method)]
-        return repr([(c.co_code, c.co_names, [v for v in c.co_consts if not inspect.iscode(v)]) for c in compiled])
-
-
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[BinaryIO]:
     """A new stream for each call of the source, which may close it."""
@@ -119,12 +108,14 @@ def _read(source: Source, file: File, rows: np.ndarray, draws: np.ndarray) -> tu
 
 
 class CustomScanner(Scanner):
+    parses = False
     recipe = "custom"
 
     def __init__(self, source: Source) -> None:
         if not isinstance(source, Source) or isinstance(source, type):
             raise TypeError(f"source must be an object with scan() and read() methods, not {source!r}")
         self._source = source
+        self._code = user_code.fingerprint(type(source), _attributes(source))
         endings = getattr(source, "extensions", None)
         self.extensions = endings and strings("extensions", endings)
 
@@ -133,8 +124,7 @@ class CustomScanner(Scanner):
 
     def identity(self) -> Any:
         """With the source's code and private settings, so that changing either makes for a new scan."""
-        private = json.dumps(_attributes(self._source), default=lambda _: None, skipkeys=True)
-        return [self.options(), private, [_code(kind) for kind in type(self._source).__mro__], _LENGTH]
+        return [self.options(), self._code, _LENGTH]
 
     def reads_all(self, file: File) -> bool:
         return False
@@ -166,10 +156,13 @@ class CustomScanner(Scanner):
 
 
 class CustomReader(Reader):
+    _freezes = False
+
     def __init__(self, catalog: Catalog, source: Source, max_tokens: int | None) -> None:
         super().__init__(catalog)
         self._source, self._max_tokens = source, max_tokens
         self._forms = catalog.about.meta["forms"]
+        self.runs_users_code = not catalog.about.prepared
         if max_tokens is not None:
             if not catalog.about.meta["sized"]:
                 raise LoaderError("max_tokens needs lengths. Return the length of each sample from scan().")
@@ -183,8 +176,14 @@ class CustomReader(Reader):
     def row_bytes(self) -> int:
         return sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape, _ in self._forms.values())
 
+    def settings(self) -> Any:
+        return [super().settings(), user_code.fingerprint_of([type(self._source), _attributes(self._source)])]
+
     def lengths(self, ids: np.ndarray | None, key: str | None = None) -> np.ndarray:
         return self.catalog.light(_LENGTH, ids)
+
+    def ragged_keys(self) -> Sequence[str]:
+        return [name for name, (_, _, ragged) in self._forms.items() if ragged]
 
     def _file(self, file: File, rows: np.ndarray, draws: np.ndarray) -> list[tuple[slice, Any]]:
         """Runs of `rows` with their values, or with what is wrong with them."""
@@ -232,12 +231,35 @@ class CustomReader(Reader):
                         held[name][at[run]] = value
         return held, bad
 
+    def freezing(self) -> CustomReader:
+        """The same reader, which lets a store keep one outcome of the source's draws."""
+        reader = copy.copy(self)
+        reader._freezes = True
+        return reader
+
+    def _in_epoch(self, ids: np.ndarray, gather: Gatherer, epoch: int = 0) -> tuple[dict[str, Any], BadRows]:
+        return self._from_files(Request(ids, np.full_like(ids, epoch), np.array([len(ids)]), 0, gather))
+
+    def _refuse_draws(self, ids: np.ndarray, gather: Gatherer, held: Mapping[str, Any]) -> None:
+        """`held` has those samples in epoch 0."""
+        if self._freezes:
+            return
+        again = self._in_epoch(ids, gather, 1)[0]
+        pairs = {name: zip(held[name], again[name], strict=True) for name in held}
+        if drawn := [name for name in held if any(one.tobytes() != other.tobytes() for one, other in pairs[name])]:
+            raise LoaderError(
+                f"{type(self._source).__name__} draws {some(drawn)} at random, and a store would keep one draw for all "
+                "epochs. Return whole samples and draw in map_batches(random=True), or pass freeze_draws=True."
+            )
+
     def samples(self, ids: np.ndarray, gather: Gatherer) -> tuple[Samples, BadRows]:
         """With the draws of seed 0 and epoch 0."""
         names = [*self._forms, *([_LENGTH] if self.catalog.about.meta["sized"] else [])]
         if self.catalog.about.prepared:
             return gather.whole(ids, names), damaged_rows(self.catalog, ids)
-        held, bad = self._from_files(Request(ids, np.zeros_like(ids), np.array([len(ids)]), 0, gather))
+        held, bad = self._in_epoch(ids, gather)
+        if user_code.uses_third_argument(self._source.read):  # It may do so for a few rows only.
+            self._refuse_draws(ids, gather, held)
         samples: dict[str, Column | Ragged] = {
             name: Ragged(np.concatenate(rows), np.array(list(map(len, rows))))
             if isinstance(rows, list)
@@ -247,7 +269,7 @@ class CustomReader(Reader):
         return samples | gather.whole(ids, names[len(held) :]), bad
 
     def storage(self) -> Storage:
-        """A few rows are read twice, to learn their size and whether the source uses its draws."""
+        """A few rows are read, to learn their size and to refuse a source that draws before anything is written."""
         catalog, counts = self.catalog, np.diff(self.catalog.index.starts)
         ids, gather = (
             np.unique(np.linspace(0, counts.sum() - 1, _PROBED_ROWS).astype(np.int64)),
@@ -256,12 +278,9 @@ class CustomReader(Reader):
         sizes = counts * (sum(column.values.nbytes for column in self.samples(ids, gather)[0].values()) // len(ids))
         if catalog.about.prepared:
             return Storage(sizes, catalog.index.tables)
-        one, other = (self._from_files(Request(ids, ids * 0 + epoch, ids[:0], 0, gather))[0] for epoch in (0, 1))
-        drawn = [name for name in one if [row.tobytes() for row in one[name]] != [row.tobytes() for row in other[name]]]
-        problem = f"the source draws {some(drawn)} at random, and a store keeps one draw for all epochs"
-        notice = Notice("frozen_draws", "", problem, "Return whole samples, and draw in map_batches(random=True)")
-        key = digest(CustomScanner(self._source).identity())
-        return Storage(sizes, {"drawn": bool(drawn)}, key, notices=[notice] if drawn else [])
+        self._refuse_draws(ids, gather, self._in_epoch(ids, gather)[0])
+        drawn = self._freezes and user_code.uses_third_argument(self._source.read)
+        return Storage(sizes, {"drawn": drawn}, digest([CustomScanner(self._source).identity(), drawn]))
 
     def _from_store(self, request: Request) -> tuple[dict[str, Any], BadRows]:
         stored = request.gather.whole(request.ids, list(self._forms))
@@ -279,12 +298,7 @@ class CustomReader(Reader):
                 out.columns[name] = held[name] if isinstance(held[name], Column) else narrow(held[name])
                 continue
             lengths = np.array([len(row) for row in held[name]])
-            boxes = Rectangles.around(lengths, request.sizes)
-            self.catalog.limits.check_batch(int((boxes.widths * request.sizes).max()) * self.row_bytes())
-            flat = np.zeros((boxes.starts[-1], *shape), dtype)
-            for start, row in zip(boxes.starts, held[name], strict=False):
-                flat[start : start + len(row)] = row
-            out.columns[name] = Column.flat(flat, boxes.shapes(request.sizes, *shape))
-            out.columns[f"{name}_lengths"] = Column.of(lengths)
-            out.count_padding(lengths, boxes.widths, request.sizes)
+            items, starts = out.add_ragged(name, lengths, request, np.zeros(shape, dtype))
+            for start, row in zip(starts, held[name], strict=True):
+                items[start : start + len(row)] = row
         return out

@@ -12,14 +12,15 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from raydata_loaders.errors import BadData, Skipped
-from raydata_loaders.files.listing import File, Listing
+from raydata_loaders.files.listing import File, Listing, shown_path
 from raydata_loaders.files.regions import checksums
+from raydata_loaders.index.cache import Cache, Chunked
+from raydata_loaders.index.index import About
+from raydata_loaders.index.linked import Stats
+from raydata_loaders.index.parts import Checks, FileRef, Part, Span, Stored
+from raydata_loaders.index.store import shards
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Limits
-from raydata_loaders.scan.index import About
-from raydata_loaders.store import shards
-from raydata_loaders.store.cache import Cache, Chunked
-from raydata_loaders.store.parts import Checks, FileRef, Part, Span, Stored
 
 T = TypeVar("T")
 
@@ -61,6 +62,15 @@ class Found(NamedTuple):
     lines: int = 0
 
 
+@dataclass
+class Report:
+    """What was bad or doubtful in a piece. A row of None stands for the whole file."""
+
+    rejected: list[tuple[int | None, str, str]]  # row, problem and fix
+    noticed: dict[str, tuple[int | None, Notice]]  # by kind, with its first row
+    contents: int | None = None  # the CRC-32 of what was read
+
+
 class TooManyErrors(Exception):
     pass
 
@@ -72,14 +82,24 @@ class PartWriter:
         self.cache, self.limits = cache, limits
         self.parts: list[tuple[int | None, Part]] = []
         self.files: list[FileRef] = []
-        self.rejected: list[tuple[int, int | None, str, str]] = []
-        self.noticed: dict[tuple[int, str], tuple[int | None, Notice]] = {}  # by piece and kind, with a row
-        self.piece = 0
-        self.file: File | None = None  # the current piece's
-        self.contents: int | None = None
+        self.linked: Stats = {}  # as they were before the scan read them
         self._tolerance = tolerance
         self._waiting: list[shards.Samples] = []
         self._waiting_bytes = 0
+        # Of the current piece:
+        self.file: File | None = None
+        self.report = Report([], {})
+        self._piece = 0
+
+    def begin(self, piece: int, file: File) -> None:
+        """Go on to the task's piece of this number, or forget what an earlier attempt at it left."""
+        if piece != self._piece:
+            self._tolerance -= len(self.report.rejected)
+        while self.parts and self.parts[-1][0] == piece:
+            self.parts.pop()
+        self.file = file
+        self.report = Report([], {})
+        self._piece = piece
 
     def save(self, data: Any, suffix: str = ".arrow") -> FileRef:
         self.files.append(self.cache.write(lambda: [data], suffix))
@@ -88,12 +108,18 @@ class PartWriter:
     def _shard(self, samples: shards.Samples) -> Part:
         data = shards.encode(samples)
         part = shards.describe(data, self.save(data))[0]
-        if self.cache.folder.remote is None:
-            return part
-        return Part(part.rows, self._with_checks(part.columns, lambda offset, size: data.slice(offset, size)))
+
+        def summed(span: Span) -> Span:
+            return span._replace(checksum=crc32(data.slice(span.offset, span.nbytes)))
+
+        columns = {
+            name: stored._replace(values=summed(stored.values), offsets=stored.offsets and summed(stored.offsets))
+            for name, stored in part.columns.items()
+        }
+        return Part(part.rows, self._with_checks(columns, data.slice))
 
     def _with_checks(self, columns: Mapping[str, Stored], read: Callable[[int, int], Any]) -> dict[str, Stored]:
-        """Remote bytes can be damaged on the way, so while the scan has them it notes a checksum for each piece."""
+        """Bytes can be damaged on a disk or on the way, so the scan notes a checksum for each piece that it has."""
         pieces, tables = {}, {}
         for name, stored in columns.items():
             span, row = stored.values, max(1, stored.values.row_bytes)
@@ -103,7 +129,7 @@ class PartWriter:
             tables[name] = np.concatenate([np.zeros(0, np.uint32), *(checksums(b, pieces[name]) for b in blocks)])
         ref, offset, checked = self.save(b"".join(map(bytes, tables.values())), ".checksums"), 0, {}
         for name, stored in columns.items():
-            span, table = stored.values, Span(ref, offset, "uint32", tables[name].shape)
+            span, table = stored.values, Span(ref, offset, "uint32", tables[name].shape, checksum=crc32(tables[name]))
             checked[name] = stored._replace(
                 checks=Checks(span.offset, span.offset + span.nbytes, pieces[name], table=table)
             )
@@ -116,7 +142,7 @@ class PartWriter:
 
     def note_contents(self, values: np.ndarray) -> None:
         """For a scanner that does not `read_all`: what it did read, so that a state is refused if that changes."""
-        self.contents = crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8), self.contents or 0)
+        self.report.contents = crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8), self.report.contents or 0)
 
     def add(self, samples: shards.Samples) -> None:
         """Samples that share a part with other files' samples. So the file must be known to be good."""
@@ -139,18 +165,18 @@ class PartWriter:
         self.flush()
         if in_place and self.file and self.file.location.held:
             in_place = self._with_checks(in_place, self.file.location.read)
-        self.parts.append((self.piece, Part(rows, {**(self._shard(copied).columns if copied else {}), **in_place})))
+        self.parts.append((self._piece, Part(rows, {**(self._shard(copied).columns if copied else {}), **in_place})))
 
     def reject(self, row: int | None, bad: BadData) -> None:
         """Give no id to a row, or to the whole file."""
-        self.rejected.append((self.piece, row, bad.problem, bad.fix))
-        if len(self.rejected) > self._tolerance:
+        self.report.rejected.append((row, bad.problem, bad.fix))
+        if len(self.report.rejected) > self._tolerance:
             raise TooManyErrors
 
     def notice(self, kind: str, problem: str, fix: str, row: int | None = None, cases: int = 1) -> None:
         """Something doubtful in a row, or in the whole file."""
-        row, first = self.noticed.get((self.piece, kind), (row, Notice(kind, "", problem, fix, 0)))
-        self.noticed[self.piece, kind] = row, first._replace(cases=first.cases + cases)
+        row, first = self.report.noticed.get(kind, (row, Notice(kind, "", problem, fix, 0)))
+        self.report.noticed[kind] = row, first._replace(cases=first.cases + cases)
 
 
 @dataclass
@@ -169,14 +195,22 @@ class Draft:
     damaged: dict[int, Skipped] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
     light: Sequence[str] = ()
-    blobs: bool = False  # Whether the reader opens the input files themselves, through `sources/blobs.py`.
+    blobs: bool = False  # Whether the reader opens the input files themselves, through `columns/blobs.py`.
     contents: dict[int, int] = field(default_factory=dict)  # the CRC-32 of what was read of each file
     tables: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, np.ndarray | Chunked] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
 
     def shown(self, number: int) -> str:
-        return str(self.listing.base / self.listing.names[number])
+        return shown_path(str(self.listing.base / self.listing.names[number]))
+
+    def pieces(self) -> Iterator[tuple[int, int, Found]]:
+        """For each piece of the good files: its file's number, the rows of that file before it, and what was found."""
+        for number, pieces in self.found.items():
+            rows_before = 0
+            for found in pieces:
+                yield number, rows_before, found
+                rows_before += found.lines
 
     def infos(self) -> dict[int, Any]:
         """The `info` of each file that has samples, for sources that do not split files."""
@@ -206,9 +240,21 @@ class Scanner(abc.ABC):
     """Finds the samples of files. It is pickled to tasks, and holds only the options that the index needs."""
 
     recipe: ClassVar[str]
+    other_stores: ClassVar[tuple[str, ...]] = ()  # the other recipes whose stores it opens
     natural: ClassVar[bool] = False
+    parses: ClassVar[bool] = True  # False if it takes each file as it is, whatever its format
+    has_parts: ClassVar[bool] = True  # Whether a folder's `train` and `test` are parts that must stay apart.
     task_bytes: ClassVar[int] = 32 << 20
     extensions: Sequence[str] | None
+
+    @property
+    def reads_tables(self) -> bool:
+        """If so, a folder from `save_to_disk` gives it only the rows, and so does the store of a table."""
+        return self.parses and ".arrow" in (self.extensions or ())
+
+    def for_stored_table(self) -> Scanner | None:
+        """The scanner that reads a table's store as a file of records, if this kind does."""
+        return self if self.reads_tables else None
 
     def options(self) -> dict[str, Any]:
         """JSON-able, with None for what the user left open. A store records them."""
@@ -227,8 +273,12 @@ class Scanner(abc.ABC):
             if value is not None and value != stored.get(name)
         }
 
+    def reads_in_natural_order(self, listing: Listing) -> bool:
+        """Whether part2 comes before part10. Files of rows have that order in every kind, so that their ids agree."""
+        return self.natural
+
     def review(self, listing: Listing) -> Sequence[Notice]:
-        """What is doubtful about the list of files itself, those that were passed over included."""
+        """What is doubtful about the list of files itself."""
         return ()
 
     def pieces(self, name: str, size: int) -> list[tuple[int, int]]:
@@ -241,7 +291,7 @@ class Scanner(abc.ABC):
     def ahead(self, piece: Piece) -> list[tuple[int, int]]:
         """The (offset, size) ranges of a remote file to fetch before `scan`. Reading others costs a request each."""
         if not self.reads_all(piece.file):
-            return []
+            return [(0, piece.file.size)] if self.wants_a_copy(piece.file) else []
         # A line that begins in the piece may end after it, and a header is at the top.
         start, margin = max(0, piece.start - 1), 1 << 17
         return [(0, piece.stop + margin)] if start <= 1 << 20 else [(0, 1 << 20), (start, piece.stop + margin - start)]
@@ -261,6 +311,8 @@ class Scanner(abc.ABC):
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         """Runs in a task. Raises `BadData` for a bad file."""
 
-    @abc.abstractmethod
-    def merge(self, draft: Draft, run: Runner) -> None:
-        """Runs once, with at least one sample found: checks files against each other and fills in `meta`."""
+    def merge(self, draft: Draft, run: Runner) -> None:  # noqa: B027 - Many kinds need none.
+        """Runs once, with at least one sample found: checks files against each other and fills in `meta`.
+
+        If the samples could not be written before all rows were seen, it calls `second_pass`.
+        """

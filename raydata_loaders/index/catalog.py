@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from raydata_loaders.digests import digest
+from raydata_loaders.errors import StorageError
+from raydata_loaders.files.disk import could_hold
 from raydata_loaders.files.fetcher import Fetcher
-from raydata_loaders.files.listing import File
+from raydata_loaders.files.listing import File, shown_path
 from raydata_loaders.files.location import Location
-from raydata_loaders.files.mapping import Watch
+from raydata_loaders.files.maps import Watch, any_cut_short
 from raydata_loaders.files.regions import Regions
-from raydata_loaders.files.staging import Stage
-from raydata_loaders.notices import Notice, merged
+from raydata_loaders.files.stage import Stage, staged_size
+from raydata_loaders.index.cache import Arrays, Cache, discard
+from raydata_loaders.index.index import About, Index
+from raydata_loaders.index.parts import FileRef
+from raydata_loaders.index.store.checked import CHECKSUMS
+from raydata_loaders.notices import Notice, merged, refuse_doubts
 from raydata_loaders.options import Limits
 from raydata_loaders.pickling import WithoutCaches
 from raydata_loaders.plan.layout import Layout
-from raydata_loaders.scan.index import About, Index
-from raydata_loaders.store.cache import Arrays, Cache
-from raydata_loaders.store.checked import CHECKSUMS
-from raydata_loaders.store.parts import FileRef
+from raydata_loaders.plan.sketch import FLOATS
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ class Places:
 class Catalog(WithoutCaches):
     """An index and the data that it points to. It pickles as a few paths.
 
-    Where samples only name the bulk of their data, as a manifest's do, `bulk` is the catalog that has it.
+    Where samples only name their payloads, as a manifest's do, `bulk` is the catalog that has those. The light column
+    `bulk` has each sample's id there, if that differs from its own.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class Catalog(WithoutCaches):
         of_listing: Sequence[Notice] = (),
         bulk: Catalog | None = None,
     ) -> None:
+        refuse_doubts(of_listing)
         self.arrays, self.places, self.limits, self.of_listing, self.bulk = arrays, places, limits, of_listing, bulk
 
     @functools.cached_property
@@ -63,6 +68,10 @@ class Catalog(WithoutCaches):
     @property
     def about(self) -> About:
         return self.index.about
+
+    def floats(self) -> dict[str, Any]:
+        """For a fingerprint: the sketch of a keyed store's floats, if it has one."""
+        return {FLOATS: self.index.tables[FLOATS]} if FLOATS in self.index.tables else {}
 
     @property
     def notices(self) -> list[Notice]:
@@ -81,9 +90,12 @@ class Catalog(WithoutCaches):
         held = regions["file"] >= first
         cached[held] = self.index.arrays["holder_stats"][regions["file"][held] - first, 3]
         for chosen in (remote, remote & cached):
-            if (regions["stop"] - regions["start"])[chosen].sum() <= self.limits.staged_bytes:
+            if not chosen.any() or could_hold(self._size_staged(chosen), self.limits.staged_bytes):
                 return chosen
         return np.zeros_like(remote)
+
+    def _size_staged(self, chosen: np.ndarray) -> int:
+        return staged_size((self.index.regions["stop"] - self.index.regions["start"])[chosen])
 
     @property
     def access(self) -> str:
@@ -94,6 +106,11 @@ class Catalog(WithoutCaches):
         remote = (regions["remote"] > 0) & (regions["stop"] > regions["start"])
         return "local" if not remote.any() else "staged" if self._staged[remote].all() else "ranged"
 
+    def copies(self) -> dict[str, int]:
+        """The bytes that a node would stage, by a name that is the same wherever loaders share them."""
+        own = {self.arrays.file.name: self._size_staged(self._staged)}
+        return own | (self.bulk.copies() if self.bulk else {})
+
     @property
     def stored_row_bytes(self) -> int:
         """The mean size of a sample in the regions whose samples lie side by side, unlike clips in their own files."""
@@ -103,13 +120,18 @@ class Catalog(WithoutCaches):
         return int((regions["stop"] - regions["start"])[regions["remote"] > 0].sum()) // self.index.num_samples
 
     @functools.cached_property
+    def _file(self) -> Callable[[int], File]:
+        index, places = self.index, self.places
+        return functools.lru_cache(maxsize=1 << 14)(lambda number: places.file(index.file(number)))
+
+    @functools.cached_property
     def fetcher(self) -> Fetcher:
         index, places = self.index, self.places
-        file = functools.lru_cache(maxsize=1 << 14)(lambda number: places.file(index.file(number)))
-        regions = Regions(index.regions, index.arrays[CHECKSUMS], file)
+        regions = Regions(index.regions, index.arrays[CHECKSUMS], self._file)
         staged = (regions.rows["stop"] > regions.rows["start"])[self._staged].any()
         key = digest([self.arrays.file.name, int(self._staged.sum())])
-        return Fetcher(regions, self.limits, Stage(regions, self._staged, key, self.limits) if staged else None)
+        stage = Stage(regions, self._staged, key, self.limits) if staged else None
+        return Fetcher(regions, self.limits, stage, functools.partial(_damaged, index, places))
 
     @functools.cached_property
     def watch(self) -> Watch:
@@ -126,12 +148,37 @@ class Catalog(WithoutCaches):
             return values if self.layout is None else values[self.slots(np.arange(len(values)))]
         return values[self.slots(ids)]
 
+    def payloads(self, ids: np.ndarray) -> tuple[Catalog, np.ndarray]:
+        """The catalog that has the payloads of these samples, and their ids there."""
+        if self.bulk is None:
+            return self, ids
+        return self.bulk, self.light("bulk", ids) if "bulk" in self.about.light else ids
+
     def input(self, number: int) -> File:
-        return self.places.file(self.index.file(number))
+        return self._file(number)
 
     def shown(self, number: int) -> str:
         """An input's name for people. A store knows only the relative one."""
-        return self.index.name(number) if self.about.prepared else str(self.places.base / self.index.name(number))
+        name = self.index.name(number)
+        return shown_path(name if self.about.prepared else str(self.places.base / name))
+
+
+def check_indexes(catalogs: Sequence[Catalog]) -> None:
+    """Before a task reads them. Copying over a cache first empties each of its files."""
+    if any_cut_short([catalog.index.last_array for catalog in catalogs]):
+        for catalog in catalogs:
+            if any_cut_short([catalog.index.last_array]):
+                raise catalog.arrays.file.location.changed()
+
+
+def _damaged(index: Index, places: Places, number: int, first: int, last: int) -> StorageError:
+    ref = index.file(number)
+    if ref.cached:
+        return discard(places.file(ref))
+    return StorageError(
+        f"{places.file(ref).location}: the file is damaged, or was replaced: bytes {first:,} to {last:,} fail their "
+        "checksum. Run prepare again, which redoes only such shards, or restore the file."
+    )
 
 
 def layout_of(shuffled: dict[str, Any], index: Index) -> Layout:

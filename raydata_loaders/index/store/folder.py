@@ -6,19 +6,32 @@ import contextlib
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.listing import STORE_MARK
-from raydata_loaders.files.location import Location
+from raydata_loaders.files.location import Location, refuse_scratch
 from raydata_loaders.files.locks import local_lock
 from raydata_loaders.files.requests import each
-from raydata_loaders.store.manifest import is_store, read_manifest
+from raydata_loaders.index.store.manifest import read_manifest
 
 SCRATCH = "scratch"  # The folder for what a run needs only until its manifest is written.
 
 _WRITER_SECONDS = 7 * 86400
 _SWEEPER_SECONDS = 600
+
+
+def claim(folder: Location, mark: Location, text: bytes, what: str) -> bool:
+    """Refuse a folder that has files and not our `mark`. True if it is new, and gets the mark now."""
+    refuse_scratch(folder)
+    if mark.stat():
+        return False
+    # Our own unfinished writes are hidden files.
+    foreign = [name for name in ([] if folder.stat() else folder.files()) if not name.endswith(".partial")]
+    if (folder.stat() or foreign) and not mark.stat():
+        raise LoaderError(f"{folder}: it holds something other than {what}. Choose a new or empty folder.")
+    mark.write_bytes(text)
+    return True
 
 
 @contextlib.contextmanager
@@ -29,12 +42,7 @@ def writing(folder: Location) -> Iterator[None]:
     because a shard's name says what it holds. Only deleting needs care: each writer posts a note before it
     looks for the other's, so that either the sweeper stands back or the writer waits.
     """
-    if not is_store(folder):
-        # Our own unfinished writes are hidden files.
-        foreign = [name for name in ([] if folder.stat() else folder.files()) if not name.endswith(".partial")]
-        if (folder.stat() or foreign) and not is_store(folder):
-            raise LoaderError(f"{folder}: it holds something other than a store. Choose a new or empty folder.")
-        (folder / STORE_MARK).write_bytes(b"A store of raydata-loaders. It is complete if it has a manifest.\n")
+    claim(folder, folder / STORE_MARK, b"A store of raydata-loaders. It is complete if it has a manifest.\n", "a store")
     with local_lock(folder, ".lock"), _note(folder, "writing") as mine:
         while _others(folder, ".sweeping", _SWEEPER_SECONDS, mine):
             time.sleep(1)
@@ -49,10 +57,29 @@ def _sweep(folder: Location) -> None:
     listed = {manifest.index, *(shard.file for shard in manifest.shards)}
     found = [f"{inner}/{name}" for inner in ("shards", "index", SCRATCH) for name in (folder / inner).files()]
     unlisted = [name for name in found if name not in listed and name.endswith((".arrow", ".bin", ".partial"))]
-    each(lambda name: (folder / name).delete(), unlisted, 16)
+    delete_files(folder, unlisted)
+    _remove_if_empty(folder / SCRATCH)
+
+
+def delete_files(folder: Location, names: Iterable[str]) -> None:
+    each(lambda name: (folder / name).delete(), names, 16)
+
+
+def _remove_if_empty(folder: Location) -> None:
     if folder.remote is None:
         with contextlib.suppress(OSError):
-            os.rmdir((folder / SCRATCH).path)
+            os.rmdir(folder.path)
+
+
+@contextlib.contextmanager
+def scratch_folder(store: Location) -> Iterator[Location]:
+    """A folder of this run's own, which is deleted also if the run fails."""
+    scratch = store / SCRATCH / uuid.uuid4().hex
+    try:
+        yield scratch
+    finally:
+        delete_files(scratch, scratch.files())
+        _remove_if_empty(scratch)
 
 
 @contextlib.contextmanager

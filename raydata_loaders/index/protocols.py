@@ -1,4 +1,4 @@
-"""What a reader can offer besides batches. Each is optional, and has one user."""
+"""What a reader can offer. Each is optional, and has one user."""
 
 from __future__ import annotations
 
@@ -9,12 +9,18 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import pyarrow as pa
 
-from raydata_loaders.columns import Column, Ragged
-from raydata_loaders.notices import Notice
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.sources.gather import Gatherer
-from raydata_loaders.sources.reading import BadRows, Request
-from raydata_loaders.store.shards import Samples
+from raydata_loaders.arrays import Column, Ragged
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.reader import BadRows, Read, Request
+from raydata_loaders.index.store.shards import Samples
+
+
+@runtime_checkable
+class GivingBatches(Protocol):
+    """For a loader whose rows are the samples."""
+
+    def read(self, request: Request) -> Read: ...
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,6 @@ class Storage:
     key: Any = None  # What a shard depends on, besides its files and the scan's options. JSON-able.
     speakers: Sequence[str] | None = None  # of each file
     files_mix: bool = True  # Whether samples of different files have one shape, and so can share a shard.
-    notices: Sequence[Notice] = ()  # about the store, and not about its inputs
 
 
 @runtime_checkable

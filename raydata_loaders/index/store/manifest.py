@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from raydata_loaders.columns import Coding
+from raydata_loaders.arrays import Coding
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import LoaderError, Skipped
+from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.listing import STORE_MARK
-from raydata_loaders.files.location import Location
+from raydata_loaders.files.location import Location, is_refusal
+from raydata_loaders.index.store.checked import Form, Run
 from raydata_loaders.notices import Notice
-from raydata_loaders.store.checked import Form, Run
 
 FORMAT = "raydata-loaders store"
 VERSION = 2
@@ -46,20 +46,20 @@ class Shard(NamedTuple):
     damaged: Mapping[str, Sequence[str]] = {}  # by row, the samples that are kept as zeros
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """docs/formats.md describes each key. Those with a default are not in version 1."""
+    """docs/formats.md describes each key. Those after `shards` are not in version 1."""
 
-    version: int
+    version: int = VERSION
     recipe: str
     options: dict[str, Any]
     meta: dict[str, Any]
-    counts: dict[str, int]
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
     tables: Mapping[str, Any]
-    skipped: Sequence[Skipped]
+    skipped: Sequence[Skipped] = ()
     inputs: Sequence[Input]
-    shuffle: dict[str, Any] | None
-    shards: Sequence[Shard]
+    shuffle: dict[str, Any] | None = None
+    shards: Sequence[Shard] = ()
     light: Sequence[str] = ()
     forms: Sequence[Sequence[Form]] = ()
     index: str | None = None
@@ -69,7 +69,12 @@ class Manifest:
 
 
 def is_store(folder: Location) -> bool:
-    return (folder / STORE_MARK).stat() is not None
+    try:
+        return (folder / STORE_MARK).stat() is not None
+    except StorageError as error:
+        if is_refusal(error) and folder.stat():  # Who may not list a bucket is not told which keys are missing.
+            return False
+        raise
 
 
 def checksum(blocks: Iterable[Any]) -> str:

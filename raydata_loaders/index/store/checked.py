@@ -16,10 +16,10 @@ import numpy as np
 import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
-from raydata_loaders.columns import Coding, Column, Ragged, bounds
+from raydata_loaders.arrays import Coding, Column, Ragged, bounds
 from raydata_loaders.files.regions import MARK_BYTES, checksums, piece_seeds
-from raydata_loaders.store import shards
-from raydata_loaders.store.parts import Checks, FileRef, Part, Span, Stored
+from raydata_loaders.index.parts import Checks, FileRef, Part, Span, Stored
+from raydata_loaders.index.store import shards
 
 _GROUP_BYTES = 4096  # Each record batch costs some 300 bytes, and a row is fetched with all of its batch.
 _RAGGED_GROUP_BYTES = 8192

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_loaders.columns import Coding, Column, Ragged, bounds
-from raydata_loaders.store.parts import FileRef, Part, Span, Stored
+from raydata_loaders.arrays import Coding, Column, Ragged, bounds
+from raydata_loaders.index.parts import FileRef, Part, Span, Stored
 
 Samples = Mapping[str, Column | Ragged]
 

@@ -1,0 +1,1 @@
+"""The folders of shards that `prepare` writes."""

@@ -1,1 +1,0 @@
-"""The scan: from files to an index of their samples."""

@@ -1,1 +1,0 @@
-"""What the package keeps on disk: the cache and prepared stores."""
