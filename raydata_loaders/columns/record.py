@@ -10,10 +10,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from raydata_loaders.columns import Column, Ragged, carrier, narrow
-from raydata_loaders.sources.tables.cells import Cells, Chunk, to_arrow, to_cells
-from raydata_loaders.sources.tables.schema import NULL, NUMBER, NUMBERS, Field, Schema
-from raydata_loaders.store.shards import Samples
+from raydata_loaders.arrays import Column, Ragged, carrier, narrow
+from raydata_loaders.columns.cells import Cells, Chunk, to_arrow, to_cells
+from raydata_loaders.columns.schema import NULL, NUMBER, NUMBERS, Field, Schema
+from raydata_loaders.index.store.shards import Samples
 
 
 class Record:

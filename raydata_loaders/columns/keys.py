@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata_loaders.columns import bounds
+from raydata_loaders.arrays import bounds
+from raydata_loaders.columns.cells import Chunk, bytes_of, one_array
+from raydata_loaders.columns.schema import BYTES, KEY, NUMBER, TEXT, Field
 from raydata_loaders.errors import BadData, LoaderError, some
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.sources.tables.cells import Chunk, bytes_of, one_array
-from raydata_loaders.sources.tables.schema import BYTES, KEY, NUMBER, TEXT, Field
+from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.transforms.draws import hashes, key
 
 UNORDERED = "unordered"  # Among the tables of a store that was made from a Dataset with no key.
@@ -58,6 +58,6 @@ def keys_of(catalog: Catalog, ids: np.ndarray) -> np.ndarray | None:
     if catalog.index.tables.get(UNORDERED):
         raise LoaderError(
             "A stable split goes by names, and this store's rows have none: they may come in another order when it is "
-            "prepared again. Pass key= to prepare."
+            "prepared again. Pass key= to prepare, or stable=False to split."
         )
     return catalog.light(KEY, ids) if KEY in catalog.about.light else None

@@ -16,10 +16,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata_loaders.columns import bounds, carrier, computable
+from raydata_loaders.arrays import bounds, carrier, computable
+from raydata_loaders.columns import numerals
+from raydata_loaders.columns.schema import ARRAY, NESTED, NULL, NUMBER, PER_SECOND, TEXT, Field, Schema, join_all
 from raydata_loaders.errors import BadData
-from raydata_loaders.sources.tables import spelling
-from raydata_loaders.sources.tables.schema import ARRAY, NESTED, NULL, NUMBER, TEXT, Field, Schema, join_all
 
 
 class Cells(NamedTuple):
@@ -124,18 +124,32 @@ def arrow_type(field: Field) -> pa.DataType:
     return {NULL: pa.null(), TEXT: pa.large_string()}.get(field.kind, pa.large_binary())
 
 
+def _in_unit(times: np.ndarray, field: Field, unit: str) -> np.ndarray:
+    if PER_SECOND[unit] >= PER_SECOND[field.unit]:
+        return times * (PER_SECOND[unit] // PER_SECOND[field.unit])
+    coarser, rest = np.divmod(times, PER_SECOND[field.unit] // PER_SECOND[unit])
+    if rest.any():
+        problem = f"the column {field.name!r} has times in {field.unit}, and others too far away for that unit"
+        raise BadData(problem, "Give it one unit")
+    return coarser
+
+
 def _converted(column: pa.ChunkedArray, field: Field, wanted: Field) -> pa.Array | pa.ChunkedArray:
     if field.kind == NULL:
         return pa.nulls(len(column), arrow_type(wanted))
     if (field.kind, wanted.kind) == (TEXT, NUMBER):
-        return spelling.as_numbers(one_array(column), wanted.dtype)
+        return numerals.as_numbers(one_array(column), wanted.dtype)
     if (field.kind, wanted.kind) == (ARRAY, NESTED):  # All of its lists are empty.
         return pc.if_else(column.is_null(), None, pa.scalar(b"[]", pa.large_binary()))
+    if field.unit != wanted.unit and {field.unit, wanted.unit} <= PER_SECOND.keys():
+        cells = to_cells(field, column)
+        return to_arrow(wanted, cells._replace(values=_in_unit(cells.values, field, wanted.unit)))
     if field.dtype in (wanted.dtype, ""):
         return column
     cells = to_cells(field, column)
-    values = cells.values.astype(wanted.dtype)
-    if (values.astype(field.dtype) != cells.values).any():
+    given = np.nan_to_num(cells.values) if field.kind == NUMBER else cells.values  # A null is marked apart.
+    values = given.astype(wanted.dtype)
+    if (values.astype(field.dtype) != given).any():
         raise BadData(f"the column {field.name!r} has decimals, and integers too large for them", "Give it one type")
     return to_arrow(wanted, cells._replace(values=values))
 

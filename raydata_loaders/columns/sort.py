@@ -19,12 +19,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata_loaders.columns import bounds
+from raydata_loaders.arrays import bounds
+from raydata_loaders.columns import keys
+from raydata_loaders.columns.cells import Chunk, arrow_type, bytes_of, conformed, one_array
+from raydata_loaders.columns.schema import BYTES, NUMBER, ORDER, Field, Schema
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
-from raydata_loaders.sources.tables import keys
-from raydata_loaders.sources.tables.cells import Chunk, arrow_type, bytes_of, conformed, one_array
-from raydata_loaders.sources.tables.schema import BYTES, NUMBER, ORDER, Field, Schema
 from raydata_loaders.transforms.draws import hashes
 
 MOST_FILES = 128  # for one task to merge

@@ -7,15 +7,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
+from raydata_loaders.columns.numerals import dtype_of
 from raydata_loaders.errors import BadData
-from raydata_loaders.sources.text.sentence_chunks import batch_key
 
 NUMBER, ARRAY, TEXT, BYTES, NESTED, NULL = "number", "array", "text", "bytes", "nested", "null"
 
 # Columns of our own: a row's single numbers side by side, its number in its file, its key's hash, and what sorts it.
 NUMBERS, ROW, KEY, ORDER = "#numbers", "#row", "#key", "#order"
 
+PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+WHOLE = "whole"  # the unit of Arrow's decimals with no decimal places. They are float64 unless that would round one.
+
 _NAMES = {TEXT: "text", BYTES: "bytes", NESTED: "nested values", NULL: "only nulls"}
+
+
+def batch_key(column: str) -> str:
+    """Every batch has `id` and `valid`, so a column of such a name gets an underscore."""
+    return f"{column}_" if column in ("id", "valid") else column
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Field:
 
     A `declared` length is part of the file's type, and so may not vary. A `loose` column comes from text, where 1 and
     1.0 are alike. In a CSV file `spellings` has the kinds of cell that it holds, until all files have been seen.
+    Times count a `unit`, and none of them is beyond `seconds`.
     """
 
     name: str
@@ -37,6 +46,8 @@ class Field:
     declared: bool = False
     loose: bool = False
     spellings: tuple[str, ...] | None = None
+    unit: str = ""
+    seconds: int = 0
 
     @property
     def key(self) -> str:
@@ -79,6 +90,11 @@ class Schema(NamedTuple):
     def layout(self) -> list[tuple[Any, ...]]:
         return sorted(field.layout for field in self.fields)
 
+    def is_stored_as(self, whole: Schema) -> bool:
+        """Whether these rows need no converting to be a part of `whole`."""
+        units = {field.name: field.unit for field in whole.fields}
+        return self.layout == whole.layout and all(units[field.name] in ("", field.unit) for field in self.fields)
+
     def dump(self) -> list[Any]:
         """JSON-able, without what has its default."""
         plain = asdict(Field("", ""))
@@ -103,12 +119,16 @@ def check_names(names: Sequence[str]) -> None:
 
 def settled(field: Field) -> Field:
     """A column of CSV as the numbers that all of its cells spell, or else as the text that it is."""
-    if field.kind != TEXT or field.spellings is None:
-        return field
-    seen = set(field.spellings) - {"missing"}
-    if seen and (seen <= {"int", "float"} or ("comma" in seen and seen <= {"int", "comma", "grouped"})):
-        return replace(field, kind=NUMBER, dtype="int64" if seen == {"int"} else "float64", spellings=None)
-    return replace(field, kind=NUMBER, dtype="bool", spellings=None) if seen == {"bool"} else field
+    dtype = dtype_of(set(field.spellings or ())) if field.kind == TEXT else None
+    return replace(field, kind=NUMBER, dtype=dtype, spellings=None) if dtype else field
+
+
+def _common_unit(one: Field, other: Field) -> str:
+    """Of two units of time the finer, or else the finest in which all of the times fit int64."""
+    if one.unit == other.unit or not {one.unit, other.unit} <= PER_SECOND.keys():
+        return one.unit if one.unit == other.unit else ""
+    most = min(max(PER_SECOND[one.unit], PER_SECOND[other.unit]), (1 << 63) // max(one.seconds, other.seconds, 1))
+    return next((unit for unit in reversed(PER_SECOND) if PER_SECOND[unit] <= most), "s")
 
 
 def _common(one: Field, other: Field) -> Field | None:
@@ -126,12 +146,15 @@ def _common(one: Field, other: Field) -> Field | None:
             and (full.kind == NESTED or full.kind == ARRAY and not full.declared)
         ):
             return replace(full, shortest=0)
-    promoted = (one.loose or other.loose) and {one.dtype, other.dtype} == {"int64", "float64"}
+    is_whole = one.unit == other.unit == WHOLE
+    promoted = (one.loose or other.loose or is_whole) and {one.dtype, other.dtype} == {"int64", "float64"}
     if (one.kind, one.item) != (other.kind, other.item) or not (one.dtype == other.dtype or promoted):
         return None
     joined = replace(
         one,
-        dtype="float64" if promoted else one.dtype,
+        dtype=("int64" if is_whole else "float64") if promoted else one.dtype,
+        unit=_common_unit(one, other),
+        seconds=max(one.seconds, other.seconds),
         shortest=min(one.shortest, other.shortest),
         longest=max(one.longest, other.longest),
         declared=one.declared or other.declared,

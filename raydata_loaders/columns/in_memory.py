@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_loaders.columns import bounds
+from raydata_loaders.arrays import bounds
+from raydata_loaders.columns.arrow_types import BFLOAT16
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.files.locks import local_lock
 from raydata_loaders.formats.names import find_column, find_columns
 from raydata_loaders.formats.torch_files import as_column
+from raydata_loaders.index.cache import Cache
+from raydata_loaders.index.parts import FileRef
 from raydata_loaders.options import Options
-from raydata_loaders.sources.tables.arrow_types import BFLOAT16
-from raydata_loaders.store.cache import Cache
-from raydata_loaders.store.parts import FileRef
 
 
 def _one(make: Callable[[], Any]) -> list[Any]:
@@ -36,12 +36,19 @@ def spill(recipe: str, files: Sequence[tuple[str, Callable[[], Any]]], options: 
     )
     with local_lock(cache.folder, "inputs.lock"):
         refs = cache.load("inputs")
-        if refs is None:
+        if refs is None or not all(cache.is_sound(FileRef(*ref)) for ref in refs):
             refs = [
                 cache.keep(name, functools.partial(_one, make)) for name, (_, make) in zip(names, files, strict=True)
             ]
             cache.save("inputs", refs, refs)
     return Listing(cache.folder, names, np.array([FileRef(*ref).stat for ref in refs]))
+
+
+def is_in_memory(data: Any) -> bool:
+    """Whether it is a dict of columns, or a table that Arrow can read, such as a DataFrame."""
+    if hasattr(data, "map_batches"):
+        raise TypeError("A Ray Dataset has no fixed order. Write it with prepare(dataset, out), and pass that store.")
+    return isinstance(data, Mapping) or hasattr(data, "__arrow_c_stream__")
 
 
 def as_numpy(value: Any) -> Any:
@@ -98,7 +105,10 @@ def _table_column(values: Any) -> pa.Array:
 def spill_table(data: Any, wanted: Sequence[str] | None, options: Options) -> Listing:
     """A dict of columns, or a table that Arrow can read, such as a DataFrame. Strings stay, for `locate`."""
     if not isinstance(data, Mapping):
-        return _spill_arrow("table", pa.table(data), options)
+        try:
+            return _spill_arrow("table", pa.table(data), options)
+        except (pa.ArrowException, TypeError, OverflowError) as error:
+            raise LoaderError(f"The table cannot be read ({error}). Give each column one type, or drop it.") from None
     arrays, fields = {}, []
     for name, values in data.items():
         try:
@@ -116,7 +126,10 @@ def spill_table(data: Any, wanted: Sequence[str] | None, options: Options) -> Li
     return _spill_arrow("table", pa.table(list(arrays.values()), schema=pa.schema(fields)), options)
 
 
-def spill_corpus(data: Mapping[str, Any], wanted: Sequence[str], options: Options) -> Listing:
+def spill_corpus(data: Any, wanted: Sequence[str], options: Options) -> Listing:
+    """Of a dict only the `wanted` columns, as Python's own types. States hold a hash of exactly these bytes."""
+    if not isinstance(data, Mapping):
+        return spill_table(data, wanted, options)
     keys = list(data)
     try:
         chosen = [keys[at] for at in find_columns(wanted, list(map(str, keys)))]

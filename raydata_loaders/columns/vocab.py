@@ -5,17 +5,18 @@ from __future__ import annotations
 import json
 import os
 import unicodedata
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata_loaders.digests import digest
+from raydata_loaders.arrays import bounds
+from raydata_loaders.columns.cells import bytes_of
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.files.location import resolve
+from raydata_loaders.files.location import refuse_scratch, resolve
 from raydata_loaders.options import one_of, whole
 
 _FORMAT = "raydata-loaders vocabulary"
@@ -23,7 +24,7 @@ _VERSION = 1
 _SPECIAL = ("<pad>", "<unk>", "<s>", "</s>")
 # A word is a run of letters, marks, digits, underscores and joiners. Any other character is a token by
 # itself, and so is each Chinese character, since that script has no spaces.
-_TOKEN = r"(\p{Han}\p{M}*|[^\p{L}\p{M}\p{N}\p{Z}\s_\x{200C}\x{200D}]\p{M}*)"
+_TOKEN = r"\p{Han}\p{M}*|[^\p{L}\p{M}\p{N}\p{Z}\s_\x{200C}\x{200D}]\p{M}*"
 _INVISIBLE = r"[\p{Z}\p{Cc}\x{200B}\x{FEFF}]+"
 
 
@@ -35,13 +36,18 @@ class WordRules:
     start_end: bool = False
     min_count: int = 1
     max_size: int | None = None
+    split_unk: bool = False
 
     def __post_init__(self) -> None:
-        one_of("lowercase", self.lowercase, (True, False))
-        one_of("start_end", self.start_end, (True, False))
+        for name in ("lowercase", "start_end", "split_unk"):
+            one_of(name, getattr(self, name), (True, False))
         object.__setattr__(self, "min_count", whole("min_count", self.min_count))
         if self.max_size is not None:
             object.__setattr__(self, "max_size", whole("max_size", self.max_size, len(_special(self.start_end)) + 1))
+
+    def option(self) -> dict[str, Any]:
+        """As states and stores record them. Those that lack `split_unk` must compare equal."""
+        return {name: value for name, value in asdict(self).items() if value or name != "split_unk"}
 
 
 def _special(start_end: bool) -> tuple[str, ...]:
@@ -61,15 +67,24 @@ def normalized(texts: pa.Array, lowercase: bool) -> pa.Array:
     return pc.replace_with_mask(plain, others, pa.array(done, texts.type).take(distinct.indices))
 
 
-def split_words(texts: pa.LargeStringArray, lowercase: bool) -> pa.LargeListArray:
-    """The tokens of each text, as a list of strings."""
+def split_words(texts: pa.LargeStringArray, lowercase: bool, split_unk: bool = False) -> pa.LargeListArray:
+    """The tokens of each text, as a list of strings. Corpora such as WikiText write the unknown token as <unk>."""
     array = normalized(texts, lowercase)
-    spaced = pc.replace_substring_regex(array, _TOKEN, r" \1 ")
+    spaced = pc.replace_substring_regex(array, f"({_TOKEN})" if split_unk else f"(<unk>|{_TOKEN})", r" \1 ")
     # Splitting at every space leaves empty strings, which costs less than a second pass to avoid.
     pieces = pc.split_pattern_regex(spaced, _INVISIBLE) if _has_odd_spaces(array) else pc.split_pattern(spaced, " ")
     keep = pc.greater(pc.binary_length(pieces.flatten()), 0)
     kept = np.concatenate([[0], np.cumsum(keep.to_numpy(zero_copy_only=False))])
     return pa.LargeListArray.from_arrays(kept[pieces.offsets.to_numpy()], pieces.flatten().filter(keep))
+
+
+def split_characters(texts: pa.LargeStringArray, lowercase: bool) -> pa.LargeListArray:
+    """The code points of each text, as a list of strings."""
+    texts = normalized(texts, lowercase)
+    data = bytes_of(texts)[0]
+    starts = np.flatnonzero(data >> 6 != 0b10)  # In UTF-8, the other bytes continue a character.
+    characters = pa.LargeStringArray.from_buffers(len(starts), *map(pa.py_buffer, (np.append(starts, len(data)), data)))
+    return pa.LargeListArray.from_arrays(bounds(pc.utf8_length(texts).to_numpy()), characters)
 
 
 def _has_odd_spaces(array: pa.Array) -> bool:
@@ -86,6 +101,7 @@ class Vocab:
 
     pad_id = 0
     unknown_id = 1
+    _split: Callable[[pa.Array, bool], pa.Array] = staticmethod(split_words)
 
     def __init__(self, tokens: Iterable[str], *, lowercase: bool = False, start_end: bool = False) -> None:
         self.tokens = tuple(tokens)
@@ -106,7 +122,7 @@ class Vocab:
 
     def encode(self, text: str) -> list[int]:
         """The ids that a loader with this vocabulary gives `text`."""
-        words = split_words(pa.array([text], pa.large_string()), self.lowercase)[0].as_py()
+        words = self._split(pa.array([text], pa.large_string()), self.lowercase)[0].as_py()
         ids = [self._ids.get(word, self.unknown_id) for word in words]
         return [2, *ids, 3] if self.start_end else ids
 
@@ -116,7 +132,9 @@ class Vocab:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         text = json.dumps({"format": _FORMAT, "version": _VERSION, **as_json(self)}, ensure_ascii=False, indent=0)
-        resolve(path).write_bytes(text.encode())
+        location = resolve(path)
+        refuse_scratch(location)
+        location.write_bytes(text.encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Vocab:
@@ -135,21 +153,21 @@ class Vocab:
             ) from None
 
 
+class Characters(Vocab):
+    """A vocabulary whose tokens are characters."""
+
+    _split = staticmethod(split_characters)
+
+
+def vocab_from(saved: Mapping[str, Any] | None, characters: bool) -> Vocab | None:
+    return None if saved is None else (Characters if characters else Vocab)(**saved)
+
+
 def as_json(vocab: Vocab) -> dict[str, Any]:
     return {"lowercase": vocab.lowercase, "start_end": vocab.start_end, "tokens": list(vocab.tokens)}
 
 
-def vocab_digest(vocab: Vocab) -> str:
-    return digest(as_json(vocab))
-
-
-def add_counts(tables: Sequence[pa.Table]) -> pa.Table:
-    """Tables of `token` and `count`, as one."""
-    summed = pa.concat_tables(tables).group_by("token", use_threads=False).aggregate([("count", "sum")])
-    return pa.table({"token": summed["token"], "count": summed["count_sum"]})
-
-
-def most_common(counts: pa.Table, rules: WordRules) -> Vocab:
+def most_common(counts: pa.Table, rules: WordRules, characters: bool) -> Vocab:
     """By falling count and then by code point, so the result does not depend on how the text was split."""
     special = _special(rules.start_end)
     wanted = pc.and_not(
@@ -157,4 +175,4 @@ def most_common(counts: pa.Table, rules: WordRules) -> Vocab:
     )
     ranked = counts.filter(wanted).sort_by([("count", "descending"), ("token", "ascending")])["token"]
     tokens = [*special, *ranked[: rules.max_size].to_pylist()][: rules.max_size]
-    return Vocab(tokens, lowercase=rules.lowercase, start_end=rules.start_end)
+    return (Characters if characters else Vocab)(tokens, lowercase=rules.lowercase, start_end=rules.start_end)

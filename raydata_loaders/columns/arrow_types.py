@@ -13,11 +13,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata_loaders.columns import bounds
+from raydata_loaders.arrays import bounds
+from raydata_loaders.columns import numerals
+from raydata_loaders.columns.cells import Cells, Chunk, one_array, to_arrow
+from raydata_loaders.columns.schema import (
+    ARRAY,
+    BYTES,
+    NESTED,
+    NULL,
+    NUMBER,
+    PER_SECOND,
+    TEXT,
+    WHOLE,
+    Field,
+    check_names,
+)
 from raydata_loaders.errors import BadData
-from raydata_loaders.sources.tables import spelling
-from raydata_loaders.sources.tables.cells import Cells, Chunk, one_array, to_arrow
-from raydata_loaders.sources.tables.schema import ARRAY, BYTES, NESTED, NULL, NUMBER, TEXT, Field, check_names
 
 BFLOAT16 = {b"raydata_loaders:dtype": b"bfloat16"}  # A field's metadata, if its int16 are the bits of those.
 
@@ -39,20 +50,31 @@ def _extension(array: pa.Array, metadata: Any) -> tuple[str, Any]:
     return name, parameters
 
 
-def _numbers(array: pa.Array) -> pa.Array | None:
-    """Times count their own unit."""
+def _numbers(name: str, array: pa.Array) -> tuple[Field, pa.Array] | None:
+    """None if they are no numbers. Times count their own unit."""
+    array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
     kind = array.type
-    if pa.types.is_dictionary(kind):
-        return _numbers(array.dictionary_decode())
+    unit, seconds = "", 0
     if pa.types.is_decimal(kind):
-        return array.cast(pa.float64())
-    if pa.types.is_temporal(kind) and kind.bit_width <= 64:
-        return array.view(pa.int64() if kind.bit_width == 64 else pa.int32())
-    return array if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind) else None
+        unit = "" if kind.scale else WHOLE
+        wide = array.cast(pa.float64())
+        try:
+            array = array.cast(pa.int64()) if unit and _magnitude(wide) >= 1 << 53 else wide
+        except pa.ArrowInvalid:
+            problem = f"the column {name!r} has whole numbers that are too large for int64"
+            raise BadData(problem, "Save it as text, or leave it out with columns=") from None
+    elif pa.types.is_temporal(kind) and kind.bit_width <= 64:
+        array = array.view(pa.int64() if kind.bit_width == 64 else pa.int32())
+        if unit := getattr(kind, "unit", ""):
+            seconds = -(-_magnitude(array) // PER_SECOND[unit])
+    elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+        return None
+    dtype = array[:0].to_numpy(zero_copy_only=False).dtype.name
+    return Field(name, NUMBER, dtype, unit=unit, seconds=seconds), array
 
 
-def _dtype(kind: pa.DataType) -> str:
-    return pa.array([], kind).to_numpy(zero_copy_only=False).dtype.name
+def _magnitude(numbers: pa.Array) -> int:
+    return int(max(abs(bound or 0) for bound in pc.min_max(numbers).as_py().values()))
 
 
 def _uneven(name: str) -> BadData:
@@ -64,8 +86,22 @@ def _lengths(lists: pa.Array) -> np.ndarray:
     return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
 
 
-def _innermost(kind: pa.DataType) -> pa.DataType:
-    return _innermost(kind.value_type) if isinstance(kind, _LISTS) else kind
+def canonical(column: pa.Array) -> pa.Array:
+    """The same values, with all strings as large strings and all lists as large lists."""
+    if pa.types.is_dictionary(column.type):
+        return canonical(column.dictionary_decode())
+    if column.type in _TEXTS:
+        return column.cast(pa.large_string())
+    if isinstance(column.type, _LISTS) and not pa.types.is_map(column.type):
+        return pa.LargeListArray.from_arrays(
+            bounds(_lengths(column)), canonical(column.flatten()), mask=column.is_null()
+        )
+    return column
+
+
+def _innermost(kind: pa.DataType, axes: int = 24) -> pa.DataType:
+    """NumPy allows only so many axes, so lists that lie deeper are not looked into, and count as plain JSON."""
+    return _innermost(kind.value_type, axes - 1) if axes and isinstance(kind, _LISTS) else kind
 
 
 def _array(name: str, lists: pa.Array, item: tuple[int, ...] = (), declared: bool = False) -> tuple[Field, pa.Array]:
@@ -76,10 +112,11 @@ def _array(name: str, lists: pa.Array, item: tuple[int, ...] = (), declared: boo
         if len(sizes) > 1 or items.null_count:
             raise _uneven(name)
         item, items = (*item, int(sizes.max(initial=0))), items.flatten()
-    nulls, numbers = lists.is_null().to_numpy(zero_copy_only=False), _numbers(items)
+    nulls = lists.is_null().to_numpy(zero_copy_only=False)
+    number, numbers = _numbers(name, items) or (None, items)
     if nulls.all():
         return Field(name, NULL), pa.nulls(len(lists))
-    if numbers is None or not len(numbers):
+    if number is None or not len(numbers):
         return Field(name, ARRAY), to_arrow(Field(name, ARRAY), Cells(np.zeros(0, np.uint8), 0 * lengths, nulls))
     if numbers.null_count and not pa.types.is_floating(numbers.type):
         # Integers have no NaN, so a row with a null among them counts as null.
@@ -87,7 +124,9 @@ def _array(name: str, lists: pa.Array, item: tuple[int, ...] = (), declared: boo
         nulls[np.searchsorted(bounds(lengths) * math.prod(item), holes, side="right") - 1] = True
         return _array(name, lists.take(pa.array(np.arange(len(lists)), mask=nulls)), given, declared)
     there = lengths[~nulls]
-    field = Field(name, ARRAY, _dtype(numbers.type), item, int(there.min()), int(there.max()), declared=declared)
+    field = replace(
+        number, kind=ARRAY, item=item, shortest=int(there.min()), longest=int(there.max()), declared=declared
+    )
     return field, to_arrow(field, Cells(numbers.to_numpy(zero_copy_only=False), lengths, nulls))
 
 
@@ -114,7 +153,7 @@ def _tensor(name: str, array: pa.Array, extension: str, parameters: Any) -> tupl
 def _nested(name: str, array: pa.Array) -> tuple[Field, pa.Array]:
     try:
         texts = [None if value is None else json.dumps(value).encode() for value in array.to_pylist()]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         problem = f"the column {name!r} has the type {array.type}, which is no number, array, text or plain JSON"
         raise BadData(problem, "Convert it, or leave it out") from None
     return Field(name, NESTED), pa.array(texts, pa.large_binary())
@@ -136,8 +175,8 @@ def _columns(name: str, array: pa.Array, metadata: Any) -> Iterator[tuple[Field,
     elif pa.types.is_struct(kind):
         for inner, values in zip(kind, array.flatten(), strict=True):
             yield from _columns(f"{name}.{inner.name}", values, inner.metadata)
-    elif (numbers := _numbers(array)) is not None:
-        yield Field(name, NUMBER, _dtype(numbers.type)), numbers
+    elif numbers := _numbers(name, array):
+        yield numbers
     elif kind in _TEXTS:
         yield Field(name, TEXT), array.cast(pa.large_string())
     elif kind in _BYTES or pa.types.is_fixed_size_binary(kind):
@@ -149,7 +188,7 @@ def _columns(name: str, array: pa.Array, metadata: Any) -> Iterator[tuple[Field,
 
 
 def _holds_numbers(lists: pa.Array) -> bool:
-    return not len(lists.flatten()) or _numbers(pa.nulls(0, _innermost(lists.type))) is not None
+    return not len(lists.flatten()) or _numbers("", pa.nulls(0, _innermost(lists.type))) is not None
 
 
 def chunk_of(rows: pa.Table | pa.RecordBatch, loose: bool = False, spelt: bool = False) -> Chunk:
@@ -159,10 +198,10 @@ def chunk_of(rows: pa.Table | pa.RecordBatch, loose: bool = False, spelt: bool =
         array = one_array(column)
         spelling_matters = spelt and array.type in _TEXTS
         for field, values in _columns(
-            about.name, spelling.without_blanks(array) if spelling_matters else array, about.metadata
+            about.name, numerals.without_blanks(array) if spelling_matters else array, about.metadata
         ):
             if spelling_matters and field.kind == TEXT:
-                field = replace(field, spellings=spelling.spellings(values))
+                field = replace(field, spellings=numerals.spellings(values))
             if about.metadata == BFLOAT16 and field.dtype == "int16":
                 field = replace(field, dtype="bfloat16")
             found.append((replace(field, loose=loose), values))

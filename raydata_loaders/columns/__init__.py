@@ -1,0 +1,1 @@
+"""What the columns of every kind share: types, classes, tokenizers and blobs."""
