@@ -7,21 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.columns import Coding, Column
+from raydata_loaders.arrays import Coding, Column
 from raydata_loaders.files.listing import File
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.scan.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
-from raydata_loaders.sources.gather import Gatherer
-from raydata_loaders.sources.protocols import Description, Storage
-from raydata_loaders.sources.reading import BadRows, Read, Reader, Request
-from raydata_loaders.store.parts import FileRef, Span, Stored
-from raydata_loaders.store.shards import Samples
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.parts import FileRef, Span, Stored
+from raydata_loaders.index.protocols import Description, Storage
+from raydata_loaders.index.reader import BadRows, Read, Reader, Request
+from raydata_loaders.index.scanner import Found, PartWriter, Piece, Scanner
+from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.transforms.mask import MASK, cut_and_mask, decode_bytes
 
 _IN_PLACE_BYTES = 4 << 20  # Smaller files are packed together, as opening each costs more than reading it.
 
 
 class ByteScanner(Scanner):
+    parses = False
+    has_parts = False  # Source code has its `train.py` and its `test/`.
     recipe = "bytes"
     task_bytes = 64 << 20
 
@@ -51,9 +53,6 @@ class ByteScanner(Scanner):
             out.add({"window": Column.of(np.frombuffer(data, np.uint8).reshape(-1, width))})
         counts = {"one_byte_windows": 1} if tail == 1 else {} if file.size else {"empty_files": 1}
         return Found(windows, counts=counts)
-
-    def merge(self, draft: Draft, run: Runner) -> None:
-        pass
 
 
 class ByteReader(Reader):

@@ -10,19 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.cli.advice import Advice, flags, some_files
+from raydata_loaders.columns.numerals import is_number
 from raydata_loaders.errors import BadData, LoaderError, Skipped, some
 from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.formats.dialect import EXTENSIONS, Dialect, ending_of
 from raydata_loaders.formats.names import folded
 from raydata_loaders.formats.records import Records
+from raydata_loaders.kinds.kind import Guess, some_files
 from raydata_loaders.options import Limits
-from raydata_loaders.sources.text.labels import is_number
 
 _TEXT_NAMES = ("text", "sentence", "sentence1")
-_LABEL_NAMES = ("label", "category", "class", "target", "sentiment", "score")
+LABEL_NAMES = ("label", "category", "class", "target", "sentiment", "score")
 PROMPT_NAMES = ("prompt", "instruction", "question")
-_FEW_CLASSES = 20
 _LISTED_FILES = 100
 
 
@@ -39,7 +38,9 @@ def _holds(cells: Sequence[Any]) -> str:
         return "prose" if np.mean(words) >= 2 else "word"
     if all(isinstance(cell, list) for cell in cells):
         firsts = [cell[0] for cell in cells if cell]
-        if firsts and all(isinstance(first, dict) and "role" in first for first in firsts):
+        if firsts and all(
+            isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys()) for first in firsts
+        ):
             return "chat"
         if all(isinstance(first, int) for first in firsts):
             return "ids"
@@ -78,7 +79,7 @@ class Head:
             name for name in self.holding("prose") if all(len((cell or "").split()) <= 4 for cell in self.cells[name])
         ]
         usable = [name for name in self.cells if name in (*short, *self.holding("number", "ids", "word"))]
-        return [name for name in usable if name != self.text and name.strip().lower().endswith(_LABEL_NAMES)]
+        return [name for name in usable if name != self.text and name.strip().lower().endswith(LABEL_NAMES)]
 
     @property
     def recipe(self) -> str:
@@ -115,7 +116,7 @@ def _head(file: File, dialect: Dialect) -> Head:
 
 def heads(files: Sequence[File], given: Mapping[str, Any]) -> list[Head]:
     """Of those that can be read. The scan says what is wrong with the others."""
-    dialect = Dialect(**{name: given.get(name) for name in ("encoding", "delimiter", "quoting", "format")})
+    dialect = Dialect(**{name: given.get(name) for name in ("encoding", "delimiter", "quoting", "format", "stray_cr")})
     found = []
     for file in files:
         with contextlib.suppress(BadData):
@@ -138,22 +139,26 @@ def _unlike(listing: Listing, given: Mapping[str, Any], also: Sequence[File] = (
     for group in groups:
         columns = some(list(map(repr, group[0].cells)), 6)
         what = f"{len(group[0].cells)} columns and no header" if group[0].headless else columns or "plain text"
-        lines.append(f"\n  {some([head.file.name for head in group], 4)}: {what}")
+        lines.append(f"  {some([head.file.name for head in group], 4)}: {what}")
     largest = max(groups, key=lambda group: sum(head.file.size for head in group))
     name = largest[0].file.name
     ending = name[name.lower().rindex(ending_of(name)) :]
     alone = all(group is largest or not head.file.name.endswith(ending) for group in groups for head in group)
     path = f"{glob.escape(str(listing.base))}/**/*{ending}" if alone else str(listing.base / name)
     return LoaderError(
-        f"{listing.base}: these files are not one corpus, as their columns differ:{''.join(lines[:20])}\n"
-        f"Name one kind by a file or a glob, such as {path!r}. To train on several, make a loader of each and mix them."
+        f"{listing.base}: these files are not one corpus, as their columns differ:",
+        *lines[:20],
+        f"Name one kind by a file or a glob, such as {path!r}. "
+        "To train on several, make a loader of each and mix them.",
     )
 
 
-def check_skipped(listing: Listing, bad: Sequence[Skipped], given: Mapping[str, Any]) -> None:
+def check_skipped(guess: Guess, bad: Sequence[Skipped]) -> None:
     """A sound file of another layout is no damage, so skipping it would be bad advice."""
+    listing = guess.listing
+    given = guess.given
     whole = {item.file for item in bad if not item.place}
-    if not whole:
+    if not whole or listing is None:
         return
     skipped = [listing.file(at) for at, name in enumerate(listing.names) if str(listing.base / name) in whole]
     names = {file.name for file in skipped}
@@ -176,39 +181,3 @@ def corpus_heads(listing: Listing, given: Mapping[str, Any]) -> list[Head]:
 def recipe_of(listing: Listing, given: Mapping[str, Any]) -> str:
     recipes = {head.recipe for head in heads(some_files(listing, EXTENSIONS), given)}
     return recipes.pop() if len(recipes) == 1 and "text" not in given else "sentences"
-
-
-def sentence_advice(listing: Listing, given: Mapping[str, Any]) -> Advice:
-    if {"text", "names"} & set(given) or not (found := corpus_heads(listing, given)):
-        return Advice({})
-    head, notes = found[0], []
-    labels = [name for name in head.labels if all(folded(name) in map(folded, other.labels) for other in found)]
-    taken = [head.text, *labels, *given.get("columns", ())]
-    if texts := [name for name in head.holding("prose") if name not in taken]:
-        # A parse or a translation of the same text has more words than its true partner.
-        second = min(texts, key=len)
-        pair = [name for name in head.cells if name in (head.text, second)]
-        pair.sort(key=lambda name: folded(name) not in PROMPT_NAMES)
-        notes.append(
-            f"Text is also in {some(list(map(repr, texts)))}, which the line below leaves out. For pairs, pass "
-            f"{flags(**head.names, text=pair)}. For a language model with masked prompts, pass "
-            f"{flags(**head.names, prompt=pair[0], text=pair[1])}."
-        )
-    if others := [name for name in head.holding("number", "word") if name not in taken and name[-2:].lower() != "id"]:
-        notes.append(f"columns= could add {some(list(map(repr, others)))} as labels.")
-    return Advice(head.keywords | ({"columns": labels} if labels else {}), " ".join(notes))
-
-
-def table_advice(listing: Listing, given: Mapping[str, Any]) -> Advice:
-    if "names" in given or not (found := heads(some_files(listing, EXTENSIONS), given)):
-        return Advice({})
-    head = found[0]
-
-    def few(name: str) -> bool:
-        return len(set(head.cells[name])) <= min(_FEW_CLASSES, len(head.cells[name]) // 2)
-
-    strings = head.holding("word", "prose")
-    classes = [name for name in strings if few(name) or name.strip().lower().endswith(_LABEL_NAMES)]
-    columns = [name for name in head.cells if name in (*classes, *head.holding("number", "ids"))]
-    note = "To pack input_ids for a language model, pass --recipe tokens." if "input_ids" in columns else ""
-    return Advice(head.names | ({"columns": columns} if classes and not head.holding("other") else {}), note)

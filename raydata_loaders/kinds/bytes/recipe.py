@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import Unpack
+
 from raydata_loaders.files.listing import Paths
+from raydata_loaders.kinds.bytes.reader import ByteReader, ByteRows, ByteScanner
 from raydata_loaders.loader import Loader
-from raydata_loaders.options import Options, shared, shared_by_datasets, strings, whole
+from raydata_loaders.options import LoaderKeywords, Options, ReaderKeywords, shared, shared_by_datasets, strings, whole
 from raydata_loaders.recipes.routes import as_dataset, as_loader
 from raydata_loaders.runtime.opening import scan
-from raydata_loaders.sources.bytes import ByteReader, ByteRows, ByteScanner
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -30,9 +32,10 @@ def byte_loader(
     paths: Paths,
     context_size: int,
     batch_size: int,
+    *,
     extensions: Sequence[str] | None = _EXTENSIONS,
     normalize: bool = True,
-    **options: Any,
+    **options: Unpack[LoaderKeywords],
 ) -> Loader:
     """Windows of raw files, each cut at random. The byte before the cut is the target.
 
@@ -45,7 +48,11 @@ def byte_loader(
 
 
 def read_bytes(
-    paths: Paths, context_size: int, extensions: Sequence[str] | None = _EXTENSIONS, **options: Any
+    paths: Paths,
+    context_size: int,
+    *,
+    extensions: Sequence[str] | None = _EXTENSIONS,
+    **options: Unpack[ReaderKeywords],
 ) -> Dataset:
     """A plain Dataset of `id`, `window` `[context_size]` uint8 and `length`, for `transforms.CutAndMask`."""
     chosen = shared_by_datasets(options)

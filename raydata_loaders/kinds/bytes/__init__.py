@@ -1,0 +1,1 @@
+"""Any files, as windows of bytes."""
