@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from raydata_loaders.columns import Column, carrier, narrow
+from raydata_loaders.arrays import Column, carrier, narrow
+from raydata_loaders.columns.cells import Cells, to_cells
+from raydata_loaders.columns.record import pack
+from raydata_loaders.columns.schema import ARRAY, ROW, ROW_FIELD, TEXT, Field, Schema, check_names, dense
 from raydata_loaders.files.listing import File
 from raydata_loaders.formats.names import find_columns
-from raydata_loaders.formats.tensor_files import Tensor, count_rows, open_tensors
-from raydata_loaders.scan.scanner import PART_BYTES, PartWriter
-from raydata_loaders.sources.tables.cells import Cells, to_cells
-from raydata_loaders.sources.tables.packing import pack
-from raydata_loaders.sources.tables.schema import ARRAY, ROW, ROW_FIELD, TEXT, Field, Schema, check_names, dense
-from raydata_loaders.store.parts import FileRef, Span, Stored
+from raydata_loaders.index.parts import FileRef, Span, Stored
+from raydata_loaders.index.scanner import PART_BYTES, PartWriter
+from raydata_loaders.kinds.tables.tensor_files import Tensor, count_rows, open_tensors
 
 _IN_PLACE_BYTES = 1 << 20
 

@@ -8,7 +8,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
+from raydata_loaders.files import compression
 from raydata_loaders.files.listing import File
+
+ENDINGS = (".pgn", *(f".pgn{ending}" for ending in compression.ENDINGS))
 
 _RESULT = r"(?:1-0|0-1|1/2-1/2|\*)"
 _TAG = r'\[\w+\s+"'

@@ -7,10 +7,10 @@ from typing import Any
 
 from raydata_loaders.errors import BadData
 from raydata_loaders.files.listing import File
-from raydata_loaders.formats.tensor_files import REBUILD, count_rows, open_tensors
-from raydata_loaders.scan.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
-from raydata_loaders.sources.tables.reader import TableReader
-from raydata_loaders.sources.tables.shards import place_tensors
+from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
+from raydata_loaders.kinds.tables.reader import TableReader
+from raydata_loaders.kinds.tables.shards import place_tensors
+from raydata_loaders.kinds.tables.tensor_files import REBUILD, count_rows, open_tensors
 
 
 def describe_keys(keys: Mapping[str, Any]) -> str:
@@ -50,6 +50,7 @@ class ChessScanner(Scanner):
 
 
 class ChessReader(TableReader):
+    of_records = False
     derived = ()
 
     def options(self) -> dict[str, Any]:

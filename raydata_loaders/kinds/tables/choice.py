@@ -10,21 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from raydata_loaders.columns import labels as label_rules
+from raydata_loaders.columns.cells import Cells, to_arrow
+from raydata_loaders.columns.numerals import is_number, spelling
+from raydata_loaders.columns.schema import ARRAY, BYTES, NUMBER, ROW, TEXT, Field, Schema, dense
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData, LoaderError, some
-from raydata_loaders.files.listing import composed
 from raydata_loaders.formats.names import find_column
-from raydata_loaders.notices import Notice
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.scan.index import text_column
-from raydata_loaders.scan.scanner import Call, Runner
-from raydata_loaders.sources.gather import Gatherer
-from raydata_loaders.sources.tables.cells import Cells, to_arrow
-from raydata_loaders.sources.tables.schema import ARRAY, NUMBER, ROW, TEXT, Field, Schema, dense
-from raydata_loaders.sources.text import labels as label_rules
-from raydata_loaders.store.cache import Arrays
+from raydata_loaders.index.cache import Arrays
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.index import text_column
+from raydata_loaders.index.scanner import Call, Runner
+from raydata_loaders.notices import Notice, refuse_doubts
 
 _COUNTED_BYTES = 64 << 20
+_JUDGED_ROWS = 1000
 
 
 def schema_of(catalog: Catalog) -> Schema:
@@ -42,21 +43,26 @@ def schema_of(catalog: Catalog) -> Schema:
     return Schema(rows, tuple(fields))
 
 
-def class_name(text: str) -> str:
-    return composed(text.strip())
-
-
 @dataclass(frozen=True)
 class Choice:
-    """The `fields` of a batch. `classes` holds the JSON of each string column's class names, which may be many."""
+    """The `fields` of a batch. `classes` holds the JSON of each class column's names, which may be many."""
 
     fields: Sequence[Field]
     named: Sequence[str] | None = None
     classes: Arrays | None = None
     classes_digest: str | None = None
 
+    @property
+    def has_bytes(self) -> bool:
+        return any(field.kind == BYTES for field in self.fields)
+
     def labels(self) -> dict[str, list[str]]:
         return {} if self.classes is None else json.loads(self.classes.open()["labels"].tobytes())
+
+
+def null_is_bad(field: Field) -> bool:
+    """A single decimal that is null arrives as NaN."""
+    return field.nulls > 0 and not (field.kind == NUMBER and "float" in field.dtype)
 
 
 def everything(schema: Schema) -> Choice:
@@ -76,7 +82,7 @@ def _named(name: str, schema: Schema) -> list[Field]:
             f"The table has no column {name!r} of numbers or text, only {some(list(map(repr, names)), 30)}."
         )
     fields = inner if at is None else [next(field for field in schema.fields if field.name == names[at])]
-    if fields[0].kind not in (NUMBER, ARRAY, TEXT):
+    if fields[0].kind not in (NUMBER, ARRAY, TEXT, BYTES):
         raise LoaderError(f"The column {name!r} holds {fields[0]}, which no batch can. Leave it out of columns=.")
     return fields
 
@@ -96,8 +102,8 @@ def _counted(field: Field, catalog: Catalog, run: Runner) -> list[str]:
         spans = [(start, min(start + step, total)) for start in range(0, total, step)]
         calls = [Call(functools.partial(_distinct, field, *span), [str(catalog.places.base)]) for span in spans]
         values = functools.reduce(set.__ior__, run("Counting", calls, catalog), set())
-    classes = sorted(set(map(class_name, values)) - {""})
-    words = [name for name in classes if not label_rules.is_number(name)]
+    classes = sorted(set(map(label_rules.class_name, values)) - {""})
+    words = [name for name in classes if not is_number(name)]
     if field.spellings and 0 < 2 * len(words) < len(classes):
         raise LoaderError(
             f"The column {field.name!r} has numbers, and among them {some(list(map(repr, words)), 3)}. Leave missing "
@@ -106,48 +112,81 @@ def _counted(field: Field, catalog: Catalog, run: Runner) -> list[str]:
     return classes
 
 
-def choose(catalog: Catalog, columns: Sequence[str] | None, frozen: Mapping[str, list[str]], run: Runner) -> Choice:
-    """A store supplies the columns and the classes that went into it, where the user gives none."""
+def _is_whole(field: Field) -> bool:
+    return field.kind == NUMBER and field.dtype.startswith(("int", "uint", "bool"))
+
+
+def _where(catalog: Catalog) -> str:
+    return str(catalog.places.base) if catalog.about.prepared or catalog.index.num_files > 1 else catalog.shown(0)
+
+
+def choose(
+    catalog: Catalog, columns: Sequence[str] | None, frozen: Mapping[str, list[str]], run: Runner, strings: bool
+) -> Choice:
+    """A store supplies the columns and the classes that went into it, where the user gives none.
+
+    With `strings`, rows also carry the columns that are not chosen, such as integers with nulls. So the choice
+    may be empty.
+    """
     schema, tables = schema_of(catalog), catalog.index.tables
     named = columns or tables.get("columns")
     fields = [field for name in named for field in _named(name, schema)] if named else everything(schema).fields
-    if not fields:
-        strings = some([repr(field.name) for field in schema.fields if field.kind == TEXT])
-        where = catalog.places.base if catalog.about.prepared or catalog.index.num_files > 1 else catalog.shown(0)
+    if strings and not named:
+        fields = [field for field in fields if not null_is_bad(field)]
+    if not (fields or strings):
+        refuse_doubts(_numbers_among_text(catalog))
+        found = some([repr(field.name) for field in schema.fields if field.kind == TEXT])
         raise LoaderError(
-            f"{where}: no column holds numbers. To get class ids, name strings in columns=; for text, "
-            f"use sentence_loader. The strings are: {strings or 'none'}."
+            f"{_where(catalog)}: no column holds numbers. To get class ids, name strings in columns=; for text, "
+            f"use sentence_loader; for the strings as they are, use read_table(strings=True). "
+            f"The strings are: {found or 'none'}. If one of those is several columns, pass delimiter=."
         )
-    texts = {field.name: field for field in fields if field.kind == TEXT}
-    if unknown := [name for name in frozen if name not in texts]:
-        raise LoaderError(f"labels= lists classes for {unknown[0]!r}, which is no column of strings in columns=.")
-    if not texts:
+    listed = {**tables.get("labels", {}), **frozen}
+    classed = {
+        field.name: field for field in fields if field.kind == TEXT or (field.name in listed and _is_whole(field))
+    }
+    if unknown := [name for name in frozen if name not in classed]:
+        raise LoaderError(
+            f"labels= lists classes for {unknown[0]!r}, which is no column of strings or integers in columns=."
+        )
+    if not classed:
         return Choice(fields, named)
-    given = {name: listed for name, listed in {**tables.get("labels", {}), **frozen}.items() if name in texts}
+    given = {name: classes for name, classes in listed.items() if name in classed}
 
     def build() -> tuple[dict[str, Any], list[Any]]:
         classes = {
-            name: given[name] if name in given else _counted(field, catalog, run) for name, field in texts.items()
+            name: given[name] if name in given else _counted(field, catalog, run) for name, field in classed.items()
         }
         return text_column("labels", [json.dumps(classes)]), []
 
-    key = digest([catalog.arrays.file.name, list(texts), given])
+    key = digest([catalog.arrays.file.name, list(classed), given])
     choice = Choice(fields, named, catalog.places.cache.arrays(f"classes-{key}", build))
     return replace(choice, classes_digest=digest(choice.labels()))
 
 
-def review(schema: Schema, choice: Choice, settled: Sequence[str]) -> Iterator[Notice]:
+def _numbers_among_text(catalog: Catalog) -> Iterator[Notice]:
+    """The columns of CSV that are text, and have numbers for at least half of their first distinct values."""
+    for field in schema_of(catalog).fields:
+        if field.kind != TEXT or not {"int", "float", "comma", "grouped"} & set(field.spellings or ()):
+            continue
+        values = _distinct(field, 0, min(catalog.index.num_samples, _JUDGED_ROWS), catalog) - {""}
+        if 2 * sum(map(is_number, values)) >= len(values):
+            odd = sorted(value for value in values if spelling(value) in ("word", "grouped"))
+            example = f", such as {odd[0]!r:.40}" if odd else ""
+            problem = f"the column {field.name!r} has numbers, and cells that are no plain number{example}"
+            fix = "Mend those cells, or list the columns that you want in columns="
+            yield Notice("numbers_among_text", _where(catalog), problem, fix)
+
+
+def review(catalog: Catalog, choice: Choice, settled: Sequence[str]) -> Iterator[Notice]:
     """What is doubtful about the choice. The user has listed the classes of the columns `settled`."""
     for field in choice.fields:
         if field.kind == NUMBER and field.nulls and "float" in field.dtype:
             problem = f"the column {field.name!r} has nulls, which arrive as NaN"
             yield Notice("nulls_as_nan", "", problem, "Fill them in, or replace them in map_batches", field.nulls)
-    for field in () if choice.named else schema.fields:
-        if field.kind == TEXT and {"int", "float", "comma", "grouped"} & set(field.spellings or ()):
-            problem = f"the column {field.name!r} has numbers beside other text, so it stays out of the batch"
-            yield Notice(
-                "numbers_among_text", "", problem, "Mend its cells, or list the columns that you want in columns="
-            )
+    # A store was prepared from a loader, whose columns and classes stand.
+    if not (choice.named or catalog.about.prepared):
+        yield from _numbers_among_text(catalog)
     for name, classes in choice.labels().items():
-        if name not in settled:
-            yield from label_rules.review_classes(name, classes)
+        if name not in settled and name not in catalog.index.tables.get("labels", {}):
+            yield from label_rules.review_classes(_where(catalog), name, classes)

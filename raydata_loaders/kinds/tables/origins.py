@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from raydata_loaders.columns.schema import batch_key
 from raydata_loaders.errors import BadData
 from raydata_loaders.files.listing import File
-from raydata_loaders.files.mapping import check_if_local
-from raydata_loaders.formats import tensor_files
+from raydata_loaders.files.maps import check_if_local
 from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.formats.names import find_column
 from raydata_loaders.formats.records import Records
+from raydata_loaders.kinds.tables import tensor_files
 from raydata_loaders.options import Limits
-from raydata_loaders.sources.text.sentence_chunks import batch_key
 
 
 class Origin(NamedTuple):

@@ -5,37 +5,35 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from raydata_loaders.columns import Column, carrier
+from raydata_loaders.arrays import Column, carrier
+from raydata_loaders.columns.cells import Cells, for_people, to_arrow
+from raydata_loaders.columns.keys import keys_of
+from raydata_loaders.columns.labels import class_ids, numbered
+from raydata_loaders.columns.record import Record, stored_apart, unpack
+from raydata_loaders.columns.schema import ARRAY, BYTES, NUMBER, NUMBERS, ROW, TEXT, Field, batch_key
 from raydata_loaders.errors import BadData, LoaderError, Skipped
+from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.formats.records import counted_in
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Fetched, Gatherer
+from raydata_loaders.index.protocols import Description, Rows, Storage, damaged_rows
+from raydata_loaders.index.reader import BadRows, Read, Reader, Request
+from raydata_loaders.index.store.shards import Samples
+from raydata_loaders.kinds.tables.choice import Choice, everything, null_is_bad, schema_of
+from raydata_loaders.kinds.tables.origins import Origin, is_shard, unread_strings
 from raydata_loaders.plan.batching import Budget
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.sources.gather import Fetched, Gatherer
-from raydata_loaders.sources.protocols import Description, Rows, Storage, damaged_rows
-from raydata_loaders.sources.reading import BadRows, Read, Reader, Request
-from raydata_loaders.sources.tables.cells import Cells, for_people, to_arrow
-from raydata_loaders.sources.tables.choosing import Choice, class_name, everything, schema_of
-from raydata_loaders.sources.tables.keys import keys_of
-from raydata_loaders.sources.tables.origins import Origin, is_shard, unread_strings
-from raydata_loaders.sources.tables.packing import Record, stored_apart, unpack
-from raydata_loaders.sources.tables.schema import ARRAY, NUMBER, NUMBERS, ROW, TEXT, Field
-from raydata_loaders.store.shards import Samples
-from raydata_loaders.transforms.padding import Rectangles
 
 _FILL_IN = "Fill it in or leave the column out with columns="
 
 
-def _null_is_bad(field: Field) -> bool:
-    """A single decimal that is null arrives as NaN."""
-    return field.nulls > 0 and not (field.kind == NUMBER and "float" in field.dtype)
-
-
 class TableReader(Reader):
+    of_records = True
     derived: tuple[str, ...] = ("labels",)
 
     def __init__(self, catalog: Catalog, choice: Choice | None = None, max_tokens: int | None = None) -> None:
@@ -54,7 +52,10 @@ class TableReader(Reader):
             self.batching = Budget(max_tokens, "max_tokens")
 
     def options(self) -> dict[str, Any]:
-        columns = sorted((field.key, field.dtype or "class", *field.item) for field in self._fields)
+        columns = sorted(
+            (field.key, field.dtype or (BYTES if field.kind == BYTES else "class"), *field.item)
+            for field in self._fields
+        )
         described = ", ".join(" ".join(map(str, column)) for column in columns)
         return {"columns": described, "labels": self._choice.classes_digest, "max_tokens": self._max_tokens}
 
@@ -64,13 +65,16 @@ class TableReader(Reader):
 
     @functools.cached_property
     def _class_ids(self) -> dict[str, dict[str, int]]:
-        return {column: {name: at for at, name in enumerate(names)} for column, names in self._labels.items()}
+        return {column: numbered(names) for column, names in self._labels.items()}
 
     def tables(self) -> dict[str, Any]:
         return {"labels": {column: list(names) for column, names in self._labels.items()}}
 
     def id_tables(self) -> dict[str, Sequence[str]]:
         return {f"{column!r} classes": names for column, names in self._labels.items()}
+
+    def ragged_keys(self) -> Sequence[str]:
+        return [field.key for field in self._fields if field.varies]
 
     def _lengths(self, field: Field, ids: np.ndarray | None) -> np.ndarray:
         if field.ragged:
@@ -90,9 +94,8 @@ class TableReader(Reader):
     def row_bytes(self) -> int:
         return self._mean_bytes(self._fields)
 
-    def names(self, by: str | None, ids: np.ndarray) -> np.ndarray:
-        keys = None if by else keys_of(self.catalog, ids)
-        return super().names(by, ids) if keys is None else keys
+    def keys(self, ids: np.ndarray) -> np.ndarray | None:
+        return keys_of(self.catalog, ids)
 
     # Reading
 
@@ -103,22 +106,13 @@ class TableReader(Reader):
 
     def first_null(self) -> list[Skipped]:
         """Of those that are bad data, if the batch's columns have any."""
-        fields = sorted(filter(_null_is_bad, self._fields), key=lambda field: field.first_null)
+        fields = sorted(filter(null_is_bad, self._fields), key=lambda field: field.first_null)
         return [
             self._skipped(f.first_null, BadData(f"{f.name} is null ({f.nulls:,} in all)", _FILL_IN)) for f in fields[:1]
         ]
 
-    def _classes(self, field: Field, texts: Any, faults: dict[int, BadData]) -> np.ndarray:
-        coded = to_arrow(field, Cells(texts.values, texts.lengths)).dictionary_encode()
-        known, names = self._class_ids[field.name], list(map(class_name, coded.dictionary.to_pylist()))
-        codes = coded.indices.to_numpy()
-        found = np.array([known.get(name, -1) for name in names], np.int64)[codes]
-        for row in np.flatnonzero(found < 0).tolist():
-            unlisted = BadData(
-                f"{field.name} is {names[codes[row]]!r:.60}, which labels= does not list", "Add it there"
-            )
-            faults.setdefault(row, unlisted if names[codes[row]] else BadData(f"{field.name} is empty", _FILL_IN))
-        return found
+    def _classes(self, field: Field, values: pa.Array, faults: dict[int, BadData]) -> Column:
+        return Column.of(class_ids(field.name, values, self._class_ids[field.name], faults))
 
     def _fetch(self, ids: np.ndarray, gather: Gatherer) -> tuple[Fetched, dict[str, Column], BadRows]:
         """All that was fetched, and the columns whose rows have one shape."""
@@ -128,54 +122,55 @@ class TableReader(Reader):
         fetched, columns = gather.fetch(ids, [NUMBERS, *names] if packed else names), {}
         records: Any = fetched.rows(NUMBERS).values if packed else None
         for field in fields:
-            if record and _null_is_bad(field):
+            if record and null_is_bad(field):
                 rows = np.flatnonzero(record.nulls(records, field.name)).tolist()
                 faults = dict.fromkeys(rows, BadData(f"{field.name} is null", _FILL_IN)) | faults
             if record and field.kind == NUMBER:
                 columns[field.key] = Column.of(record.number(records, field.name), field.dtype)
             elif field.kind == TEXT:
-                columns[field.key] = Column.of(self._classes(field, fetched.whole(field.key), faults))
+                texts: Any = fetched.whole(field.key)
+                columns[field.key] = self._classes(field, to_arrow(field, Cells(texts.values, texts.lengths)), faults)
             elif not field.ragged:
                 columns[field.key] = fetched.rows(field.key)
-            elif not field.varies:
+            elif field.kind == ARRAY and not field.varies:
                 values = np.zeros((len(ids) * field.longest, *field.item), carrier(field.dtype))
                 fetched.copy(field.key, values, np.arange(len(ids)) * field.longest)
                 columns[field.key] = Column.of(values.reshape(len(ids), field.longest, *field.item))
+            if field.kind == NUMBER and field.name in self._labels:
+                columns[field.key] = self._classes(field, pa.array(columns[field.key].wide()), faults)
         bad = {row: self._skipped(int(ids[row]), fault) for row, fault in faults.items()}
         return fetched, columns, bad | damaged_rows(self.catalog, ids)
 
     def read(self, request: Request) -> Read:
-        ids, sizes = request.ids, request.sizes
-        fetched, columns, bad = self._fetch(ids, request.gather)
+        fetched, columns, bad = self._fetch(request.ids, request.gather)
         out = Read({}, bad)
         for field in self._fields:
-            if not field.varies:
+            if field.varies:
+                lengths, item = self._lengths(field, request.ids), np.zeros(field.item, carrier(field.dtype))
+                fetched.copy(field.key, *out.add_ragged(field.key, lengths, request, item))
+            else:
                 out.columns[field.key] = columns[field.key]
-                continue
-            lengths, dtype = self._lengths(field, ids), carrier(field.dtype)
-            boxes = Rectangles.around(lengths, sizes)
-            self.catalog.limits.check_batch(int((boxes.widths * sizes).max()) * dtype.itemsize * math.prod(field.item))
-            flat = np.zeros((boxes.starts[-1], *field.item), dtype)
-            fetched.copy(field.key, flat, boxes.starts[:-1])
-            for row in bad:
-                flat[boxes.starts[row] : boxes.starts[row + 1]] = 0
-            out.columns[field.key] = Column.flat(flat, boxes.shapes(sizes, *field.item))
-            if f"{field.key}_lengths" not in columns:
-                out.columns[f"{field.key}_lengths"] = Column.of(lengths, "int64")
-            out.count_padding(lengths, boxes.widths, sizes)
         return out
 
     def rows(self, request: Request) -> tuple[Rows, BadRows]:
         fetched, columns, bad = self._fetch(request.ids, request.gather)
-        return {f.key: fetched.whole(f.key) if f.varies else columns[f.key] for f in self._fields}, bad
+        rows: dict[str, Any] = {}
+        for field in self._fields:
+            values: Any = columns[field.key] if field.key in columns else fetched.whole(field.key)
+            rows[field.key] = to_arrow(field, Cells(values.values, values.lengths)) if field.kind == BYTES else values
+        return rows, bad
 
     def others(self, ids: np.ndarray, gather: Gatherer) -> dict[str, Any]:
-        """The strings, bytes and nested values that stay out of a batch, as Arrow arrays."""
-        fields = [f for f in self._schema.fields if f.kind not in (NUMBER, ARRAY) and f not in self._fields]
+        """The strings, bytes, nested values and numbers with nulls that stay out of a batch, as Arrow arrays."""
+        unfit = (f for f in self._schema.fields if f.kind not in (NUMBER, ARRAY) or null_is_bad(f))
+        fields = [field for field in unfit if field not in self._fields]
+        return {batch_key(name): values for name, values in self._as_arrow(fields, ids, gather).items()}
+
+    def _as_arrow(self, fields: Sequence[Field], ids: np.ndarray, gather: Gatherer) -> dict[str, pa.Array]:
         if not fields or self._record is None:
             return {}
         samples = gather.whole(ids, [NUMBERS, *(field.key for field in fields if stored_apart(field))])
-        return {field.key: for_people(field, unpack(samples, self._record, field)) for field in fields}
+        return {field.name: for_people(field, unpack(samples, self._record, field)) for field in fields}
 
     # Looking
 
@@ -211,7 +206,7 @@ class TableReader(Reader):
         classes = {
             field.name: [self._labels[field.name][at] for at in columns[field.key].values.tolist() if at >= 0]
             for field in self._fields
-            if field.kind == TEXT
+            if field.name in self._labels
         }
         return Description("items", self.lengths(ids) if self._measured else np.ones(len(ids), np.int64), classes)
 
@@ -220,10 +215,35 @@ class TableReader(Reader):
         for field in self._fields:
             value = batch[field.key][row]
             shown = (
-                self._labels[field.name][value] if field.kind == TEXT else list(value.shape) or f"{value.item():.6g}"
+                self._labels[field.name][value]
+                if field.name in self._labels
+                else list(value.shape) or f"{value.item():.6g}"
             )
             cells.append(f"{field.name}={shown}")
         return " ".join(cells)
+
+    # Results
+
+    def sorting_lengths(self, ids: np.ndarray) -> np.ndarray | None:
+        return self.lengths(ids) if self._measured else self._sizes(self._fields, ids)
+
+    def _sizes(self, fields: Sequence[Field], ids: np.ndarray) -> np.ndarray | None:
+        lengths = [self._lengths(field, ids) for field in fields if field.ragged]
+        return np.sum(lengths, axis=0) if lengths else None
+
+    def dialect(self) -> Dialect | None:
+        return None if any(map(is_shard, self.catalog.index.names())) else super().dialect()
+
+    def record_numbers(self, ids: np.ndarray) -> np.ndarray | None:
+        if not (self._record and self._origins):
+            return None
+        firsts, offsets = np.array([(origin.first, origin.before + origin.base) for origin in self._origins]).T
+        records = Gatherer(self.catalog, stage=False).fetch(ids, [NUMBERS]).rows(NUMBERS).values
+        return offsets[firsts.searchsorted(ids, side="right") - 1] + self._record.number(records, ROW)
+
+    def originals(self, ids: np.ndarray, gather: Gatherer, names: Collection[str] | None = None) -> dict[str, pa.Array]:
+        fields = [f for f in self._schema.fields if not f.name.startswith("#") and (names is None or f.name in names)]
+        return self._as_arrow(fields, ids, gather)
 
     # Storing
 
@@ -256,6 +276,9 @@ class TableRows(TableReader):
 
     def row_bytes(self) -> int:
         return self._mean_bytes(self._schema.fields if self._strings else self._fields)
+
+    def sorting_lengths(self, ids: np.ndarray) -> np.ndarray | None:
+        return self._sizes(self._schema.fields, ids) if self._strings else super().sorting_lengths(ids)
 
     def rows(self, request: Request) -> tuple[Rows, BadRows]:
         rows, bad = super().rows(request)

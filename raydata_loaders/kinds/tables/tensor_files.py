@@ -5,22 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import math
 import struct
-import tempfile
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import Column, carrier
+from raydata_loaders.arrays import Column, carrier
 from raydata_loaders.errors import BadData
 from raydata_loaders.files.listing import File
-from raydata_loaders.files.location import Location
-from raydata_loaders.files.mapping import map_local
-from raydata_loaders.files.parsing import parsing
-from raydata_loaders.files.staging import local_copy
+from raydata_loaders.files.maps import map_local
+from raydata_loaders.files.parsers import parsing
+from raydata_loaders.files.stage import local_copy
+from raydata_loaders.formats.numpy_files import NumpyArray, open_numpy
 from raydata_loaders.formats.torch_files import TorchFile, as_column
 from raydata_loaders.options import Limits
 
@@ -67,7 +64,7 @@ def _torch(path: str, file: File, limits: Limits) -> Tensors:
 
 
 def _safetensors(path: str) -> Tensors:
-    data = map_local(Location(path))
+    data = map_local(path)
     start = 8 + struct.unpack_from("<Q", data.data)[0]
     header = json.loads(data[8 : min(start, 100 << 20)].tobytes())
 
@@ -82,31 +79,14 @@ def _safetensors(path: str) -> Tensors:
     return {name: functools.partial(tensor, name, header[name]) for name in header if name != "__metadata__"}
 
 
-def _npz(path: str, limits: Limits, stack: contextlib.ExitStack) -> Tensors:
-    archive = stack.enter_context(zipfile.ZipFile(path))
-    limits.check("decompressed_bytes", sum(member.file_size for member in archive.infolist()), "its decompressed size")
+def _npz(arrays: Mapping[str, NumpyArray]) -> Tensors:
+    def tensor(name: str, array: NumpyArray) -> Tensor:
+        if (dtype := array.header.dtype).kind not in "biufcU":
+            problem = f"{name} holds {dtype}, not numbers or strings"
+            raise BadData(problem, "Save a plain array, or leave it out with columns=")
+        return Tensor(Column.of(array.values()), lambda: array.offset)
 
-    def tensor(member: zipfile.ZipInfo) -> Tensor:
-        plain = member.compress_type == zipfile.ZIP_STORED
-        with archive.open(member) as stream:
-            first = np.lib.format.read_magic(stream) == (1, 0)
-            header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-            shape, fortran, dtype = header(stream)
-            if dtype.kind not in "biufcU":
-                problem = f"{member.filename.removesuffix('.npy')} holds {dtype}, not numbers or strings"
-                raise BadData(problem, "Save a plain array, or leave it out with columns=")
-            start, copy = stream.tell(), stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
-            while block := stream.read(1 << 20):  # To its end, where the checksum is verified.
-                copy.write(b"" if plain else block)
-            copy.flush()
-        data = map_local(Location(path if plain else copy.name))
-        lengths = struct.unpack_from("<HH", data.data, member.header_offset + 26) if plain else ()
-        start = member.header_offset + 30 + sum(lengths) + start if plain else 0
-        values = data[start : start + math.prod(shape) * dtype.itemsize].view(dtype)
-        values = values.reshape(shape, order="F" if fortran else "C")
-        return Tensor(Column.of(values), lambda: start if plain and dtype.isnative and not fortran else None)
-
-    return {member.filename.removesuffix(".npy"): functools.partial(tensor, member) for member in archive.infolist()}
+    return {name: functools.partial(tensor, name, array) for name, array in arrays.items()}
 
 
 @contextlib.contextmanager
@@ -120,13 +100,16 @@ def open_tensors(file: File, limits: Limits, suffix: str | None = None) -> Itera
 
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(local_copy(file))
-        readers = {".npz": lambda: _npz(path, limits, stack), ".safetensors": lambda: _safetensors(path)}
+        readers = {
+            ".npz": lambda: _npz(stack.enter_context(open_numpy(path, suffix, limits))),
+            ".safetensors": lambda: _safetensors(path),
+        }
         tensors = parsed(readers.get(suffix, lambda: _torch(path, file, limits)))
         yield {name: functools.partial(parsed, read) for name, read in tensors.items()}
 
 
 def count_rows(tensors: Mapping[str, Tensor]) -> int:
-    """Which they must all have."""
+    """The number of rows, which must be the same in all of them."""
     rows: dict[str, int] = {}
     for name, tensor in tensors.items():
         if tensor.strings and tensor.column.values.ndim > 1:

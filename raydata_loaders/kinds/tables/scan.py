@@ -3,43 +3,52 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from raydata_loaders.columns import Column, Ragged
+from raydata_loaders.arrays import Column, Ragged
+from raydata_loaders.columns.arrow_types import chunk_of
+from raydata_loaders.columns.cells import Cells, Chunk, checked_bytes, conformed, joined, one_array
+from raydata_loaders.columns.numerals import is_number, spelling, spellings
+from raydata_loaders.columns.record import cells_of, chunk_from, pack
+from raydata_loaders.columns.schema import NUMBERS, ROW, ROW_FIELD, TEXT, Schema, finished, join, join_all
 from raydata_loaders.errors import BadData, LoaderError
-from raydata_loaders.files.listing import File, Listing
-from raydata_loaders.formats import folders, tensor_files
+from raydata_loaders.files.listing import File
 from raydata_loaders.formats.dialect import EXTENSIONS, Dialect, ending_of
 from raydata_loaders.formats.names import NoColumn
 from raydata_loaders.formats.records import Records, counted_in
-from raydata_loaders.notices import Notice
-from raydata_loaders.scan.catalog import Places
-from raydata_loaders.scan.scanner import Call, Draft, Found, PartWriter, Piece, Runner, Scanner
-from raydata_loaders.sources.tables.arrow_types import chunk_of
-from raydata_loaders.sources.tables.cells import Cells, Chunk, checked_bytes, conformed, joined, one_array
-from raydata_loaders.sources.tables.origins import Origin, is_shard
-from raydata_loaders.sources.tables.packing import cells_of, chunk_from, pack
-from raydata_loaders.sources.tables.schema import ROW, ROW_FIELD, TEXT, Schema, finished, join, join_all
-from raydata_loaders.sources.tables.shards import scan_shard
-from raydata_loaders.sources.tables.spelling import spellings
-from raydata_loaders.sources.text.labels import is_number
-from raydata_loaders.store.parts import FileRef, Part, Span
+from raydata_loaders.index.catalog import Places
+from raydata_loaders.index.parts import FileRef, Part, Span
+from raydata_loaders.index.scanner import Call, Draft, Found, PartWriter, Piece, Runner, Scanner
+from raydata_loaders.index.store.shards import Samples
+from raydata_loaders.kinds.tables import tensor_files
+from raydata_loaders.kinds.tables.origins import Origin, is_shard
+from raydata_loaders.kinds.tables.shards import scan_shard
 
-_VERSION = 2  # Raise it when this scan alone would give another result for the same files.
+_VERSION = 3  # Raise it when this scan alone would give another result for the same files.
 CHUNK_BYTES = 32 << 20
 # Each piece of an Arrow stream reads through those before it, so only a huge one is cut.
 _PIECE_BYTES = {"parquet": 32 << 20, "arrow": 1 << 30}
 _TEXT_PIECE_BYTES = 8 << 20
 _JUDGED_ROWS = 1000
+_NAME_OF_IDS = re.compile(r"(?i:(^|[\W_])(id|idx|uid|key))$|[a-z]I[dD]$")
 
 
 def _array(span: Span, places: Places) -> np.ndarray:
     return np.frombuffer(places.file(span.file).location.read(span.offset, span.nbytes), span.dtype).reshape(span.shape)
+
+
+def write_chunk(chunk: Chunk, numbers: np.ndarray, out: PartWriter, beside: Samples) -> Schema:
+    """One part, of the rows with these `numbers`. The columns `beside` them are stored as they are."""
+    schema = Schema(chunk.schema.rows, (*chunk.schema.fields, ROW_FIELD))
+    columns = cells_of(chunk, chunk.schema) | {ROW: Cells(numbers - numbers[0])}
+    out.write(schema.rows, {**pack(columns, schema.rows, schema), **beside}, {})
+    return schema
 
 
 def _rewrite(part: Part, own: Schema, whole: Schema, places: Places) -> tuple[Part, list[FileRef], Schema]:
@@ -49,7 +58,9 @@ def _rewrite(part: Part, own: Schema, whole: Schema, places: Places) -> tuple[Pa
         ends = stored.offsets and _array(stored.offsets, places)
         samples[name] = Column(values, stored.coding) if ends is None else Ragged(values, np.diff(ends))
     chunk, out = conformed(chunk_from(samples, own), whole), PartWriter(places.cache, places.cache.limits)
-    out.write(part.rows, pack(cells_of(chunk, whole), part.rows, whole), {})
+    keys = {NUMBERS, *(field.key for field in own.fields)}
+    beside = {name: values for name, values in samples.items() if name not in keys}
+    out.write(part.rows, pack(cells_of(chunk, whole), part.rows, whole) | beside, {})
     return out.parts[0][1], out.files, chunk.schema
 
 
@@ -59,13 +70,15 @@ def _chunks(
     """Of about `CHUNK_BYTES`, each with the numbers of its rows."""
     chunks, numbers, size = list[Chunk](), list[np.ndarray](), 0
     # A record of JSON that lacks a key has a null there, unless the user named that key.
-    optional = records.columns() if named is None and loose and records.typed else ()
+    optional = records.all_columns(piece.start, piece.stop) if named is None and loose and records.typed else ()
     for rows, columns in records.batches(() if optional else named, out.reject, piece.start, piece.stop, optional):
         chunks.append(chunk_of(columns, loose, not records.typed))
         numbers.append(rows)
         if (size := size + chunks[-1].table.nbytes) >= CHUNK_BYTES:
-            yield joined(chunks), np.concatenate(numbers)
-            chunks, numbers, size = [], [], 0
+            full = joined(chunks), np.concatenate(numbers)
+            chunks, numbers, size = [], [], 0  # They are freed before the caller makes its own copies.
+            yield full
+            del full
     if chunks:
         yield joined(chunks), np.concatenate(numbers)
 
@@ -73,21 +86,33 @@ def _chunks(
 def _notice_quoted_numbers(chunk: Chunk, row: int, out: PartWriter) -> None:
     for field in chunk.schema.fields:
         first = one_array(chunk.table[field.name][:_JUDGED_ROWS])
-        if field.kind == TEXT and (kinds := set(spellings(first))) and kinds <= {"int", "float"}:
-            problem = f"the column {field.name!r} has numbers in quotes, so it is text and stays out of the batch"
+        if (
+            field.kind == TEXT
+            and not _NAME_OF_IDS.search(field.name)
+            and (kinds := set(spellings(first)))
+            and kinds <= {"int", "float"}
+        ):
+            problem = f"the column {field.name!r} has numbers in quotes, which may be meant as numbers or as text"
             fix = "Write them without quotes, or list the columns that you want in columns="
             out.notice("quoted_numbers", problem, fix, row)
 
 
-def _notice_no_header(names: Sequence[str], out: PartWriter) -> None:
-    if number := next(filter(is_number, names), None):
-        problem = f"a column is called {number!r}, so the line that was taken for the header may be a row"
-        fix = "Give names= if the file has no header, or else list the columns that you want in columns="
-        out.notice("numbers_in_header", problem, fix)
+def _number_in_doubtful_header(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str | None:
+    """A name that is a number, unless the first rows show that the header is no row."""
+    columns = [[cell for cell in cells if cell.strip()] for cells in zip(*rows, strict=True)]
+    for name, cells in zip(header, columns, strict=False):
+        is_word = name.strip() and spelling(name) == "word"
+        if is_word and cells and all(map(is_number, cells)):
+            return None
+    # pandas numbers the columns of an array. A row would not be the only one with whole numbers.
+    named = [(name, cells) for name, cells in zip(header, columns, strict=False) if name.strip()]
+    counted = all(name == str(at) and not any(map(str.isdecimal, cells)) for at, (name, cells) in enumerate(named))
+    return None if counted and len(named) > 2 else next(filter(is_number, header), None)
 
 
 class TableScanner(Scanner):
     recipe = "table"
+    other_stores: ClassVar[tuple[str, ...]] = ("chess", "custom")  # Those are plain tables too.
     extensions = (*(ending for ending in EXTENSIONS if ending_of(f"a{ending}") != ".txt"), *tensor_files.EXTENSIONS)
     natural = True
 
@@ -102,9 +127,6 @@ class TableScanner(Scanner):
 
     def contradictions(self, manifest: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         return {name: pair for name, pair in super().contradictions(manifest).items() if name != "columns"}
-
-    def review(self, listing: Listing) -> Sequence[Notice]:
-        return folders.review(listing)
 
     def _columnar(self, name: str) -> bool:
         return self._dialect.format_of(name) in _PIECE_BYTES
@@ -129,17 +151,19 @@ class TableScanner(Scanner):
 
     def _scan_records(self, records: Records, piece: Piece, out: PartWriter) -> Iterator[tuple[Schema, int]]:
         loose, checks = not self._columnar(piece.file.name), defaultdict[str, list[int]](lambda: [0, 0, 0])
-        if not (records.typed or piece.start or self._columns or self._dialect.names):
-            _notice_no_header(records.columns(), out)
+        header_is_open = not (records.typed or piece.start or self._columns or self._dialect.names)
+        if header_is_open and (number := _number_in_doubtful_header(*records.peek())):
+            problem = f"its first row has the number {number!r}, so it may be a header or a sample"
+            fix = "For a sample, name each column with names=. For a header, list the columns to read in columns="
+            out.notice("numbers_in_header", problem, fix)
+            return
         for chunk, numbers in _chunks(records, piece, self._columns, loose, out):
-            columns, rows = cells_of(chunk, chunk.schema), chunk.schema.rows
-            for name, cells in () if loose else columns.items():
+            rows = chunk.schema.rows
+            for name, cells in () if loose else cells_of(chunk, chunk.schema).items():
                 checks[name] = [crc32(*pair) for pair in zip(checked_bytes(cells, rows), checks[name], strict=True)]
             if loose and records.typed and self._columns is None:
                 _notice_quoted_numbers(chunk, int(numbers[0]), out)
-            schema = Schema(rows, (*chunk.schema.fields, ROW_FIELD))
-            out.write(rows, pack(columns | {ROW: Cells(numbers - numbers[0])}, rows, schema), {})
-            yield schema, int(numbers[0])
+            yield write_chunk(chunk, numbers, out, {}), int(numbers[0])
         if not loose:
             out.note_contents(np.array([checks[name] for name in sorted(checks)], "<u4"))
 
@@ -186,14 +210,13 @@ class TableScanner(Scanner):
         schemas = [schema for parts in self._agreeing(draft).values() for schema in parts]
         whole, places = finished(join_all(schemas)), Places(draft.listing.base, draft.cache)
         draft.parts = [(owner, part) for owner, part in draft.parts if owner in draft.found]
-        layout = whole.layout
-        odd = [at for at, schema in enumerate(schemas) if schema.layout != layout]
+        odd = [at for at, schema in enumerate(schemas) if not schema.is_stored_as(whole)]
         calls = [
             Call(functools.partial(_rewrite, part, schemas[at], whole, places), [draft.listing.names[owner or 0]])
             for at in odd
             for owner, part in [draft.parts[at]]
         ]
-        for at, (part, files, schema) in zip(odd, run("Converting", calls) if calls else (), strict=True):
+        for at, (part, files, schema) in zip(odd, run("Converting", calls), strict=True):
             draft.parts[at], schemas[at] = (draft.parts[at][0], part), schema
             draft.files += files
         draft.meta = {"schema": finished(join_all(schemas)).dump()}
@@ -202,10 +225,7 @@ class TableScanner(Scanner):
 
 def _origins(draft: Draft) -> Iterator[Origin]:
     first = 0
-    for pieces in draft.found.values():
-        before = 0
-        for found in pieces:
-            for (rows, _), base, start, stop in found.info:
-                yield Origin(first, base, before, start, stop)
-                first += rows
-            before += found.lines
+    for _, before, found in draft.pieces():
+        for (rows, _), base, start, stop in found.info:
+            yield Origin(first, base, before, start, stop)
+            first += rows
