@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import Column, Ragged
+from raydata_loaders.arrays import NO_LABEL, Column, Ragged, bounds, ranges
+from raydata_loaders.columns.keys import keys_of
+from raydata_loaders.columns.schema import KEY, batch_key
+from raydata_loaders.columns.vocab import Vocab
 from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.formats.records import counted_in
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Fetched, Gatherer, Items
+from raydata_loaders.index.protocols import Description, Rows, Storage
+from raydata_loaders.index.reader import BadRows, Read, Reader, Request
+from raydata_loaders.index.store.shards import Samples
+from raydata_loaders.kinds.sentences.chunks import ROW_NUMBER
 from raydata_loaders.options import strings, whole
 from raydata_loaders.plan.batching import Batching, Budget, ByLength
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.sources.gather import Fetched, Gatherer, Items
-from raydata_loaders.sources.protocols import Description, Rows, Storage
-from raydata_loaders.sources.reading import BadRows, Read, Reader, Request
-from raydata_loaders.sources.tables.keys import keys_of
-from raydata_loaders.sources.tables.schema import KEY
-from raydata_loaders.sources.text.sentence_chunks import ROW_NUMBER, batch_key
-from raydata_loaders.sources.text.vocab import Vocab
-from raydata_loaders.store.shards import Samples
-from raydata_loaders.transforms.padding import Rectangles
+
+PAIR_KEYS = ("input_ids", "labels", "attention_mask")  # of a batch for an encoder and a decoder
+_CLOSED = "cut rows keep their closing"
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Shaping:
     structure: Sequence[int | tuple[int, ...]] = ()
     max_tokens: int | None = None
     sync: int = 1
-    max_length: int | None = None
+    max_length: int | dict[str, int] | None = None
     pad: int = 0
 
     @classmethod
@@ -56,7 +59,10 @@ class Shaping:
         if whole("pad", pad, -(1 << 31)) >= 1 << 31:
             raise LoaderError(f"pad={pad} does not fit in 32 bits. Pass a smaller number.")
         max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens)
-        max_length = None if max_length is None else whole("max_length", max_length)
+        if isinstance(max_length, Mapping):
+            max_length = {name: whole(f"max_length[{name!r}]", most) for name, most in max_length.items()}
+        elif max_length is not None:
+            max_length = whole("max_length", max_length)
         return cls(order, rules, max_tokens, whole("sync_buckets", sync), max_length, int(pad))
 
     def batching(self) -> Batching:
@@ -72,9 +78,11 @@ class CorpusMeta(NamedTuple):
     labels: list[str]
     vocab_size: int
     encoding: str
+    closing: Mapping[str, list[int]] = {}  # the special tokens that end each row of a text
 
 
 class SentenceReader(Reader):
+    of_records = True
     derived = ("vocabulary and labels", "tokens")
 
     def __init__(self, catalog: Catalog, shaping: Shaping) -> None:
@@ -82,15 +90,42 @@ class SentenceReader(Reader):
         self._shaping, self.batching = shaping, shaping.batching()
         self._meta = CorpusMeta(**catalog.about.meta)
         self._text = self._meta.text
-        for name in shaping.order:
-            if name not in self._text:
-                raise LoaderError(f"bucket_order names {name!r}, and the text columns are {some(self._text)}.")
+        self._closing = self._meta.closing
+        self._is_pair = "target" in catalog.about.options
+        self._keys = dict(zip(self._text, PAIR_KEYS if self._is_pair else self._text, strict=False))  # in a batch
+        most = shaping.max_length
+        by_column = most if isinstance(most, dict) else dict.fromkeys(self._text if most else (), most or 0)
+        for keyword, names in {"bucket_order": shaping.order, "max_length": by_column}.items():
+            for name in names:
+                if self._column(name) not in self._text:
+                    raise LoaderError(f"{keyword} names {name!r}, and the text columns are {some(self._text)}.")
+        self._most = {self._column(name): min(most, (1 << 31) - 1) for name, most in by_column.items()}
         if 0 < shaping.pad < self._meta.vocab_size:
             raise LoaderError(f"pad={shaping.pad} is the id of a token. Use 0, or a number outside the vocabulary.")
 
+    def _column(self, key: str) -> str:
+        """A text goes by its own name, or by its key in a batch."""
+        own = batch_key(key)
+        return own if own in self._text else next((name for name in self._text if self._keys[name] == key), key)
+
+    @functools.cached_property
+    def _cut(self) -> dict[str, int]:
+        """How many rows of each text are longer than `max_length`."""
+        return {name: int((self.catalog.light(f"{name}/length") > most).sum()) for name, most in self._most.items()}
+
+    def as_saved(self, saved: Mapping[str, Any]) -> Reader:
+        """A run whose cut rows lost their closing tokens goes on so."""
+        if _CLOSED in saved or _CLOSED not in self.options():
+            return self
+        earlier = copy.copy(self)
+        earlier._closing = {}
+        return earlier
+
     def options(self) -> dict[str, Any]:
-        meta, shaping = self._meta, self._shaping
+        meta, shaping, stored = self._meta, self._shaping, self.catalog.about.options
         return {
+            **{name: stored[name] for name in ("target", "prefix", "target's tokenizer") if name in stored},
+            **({_CLOSED: True} if any(self._cut.get(name) for name in self._closing) else {}),
             "text": self._text,
             "columns": meta.labels,
             "vocabulary and labels": meta.encoding,
@@ -105,7 +140,7 @@ class SentenceReader(Reader):
 
     def row_bytes(self) -> int:
         mean = self.catalog.about.counts.get("tokens", 0) // self.catalog.index.num_samples
-        return 8 * min(mean, self._shaping.max_length or mean)
+        return 8 * min(mean, max(self._most.get(name, mean) for name in self._text))
 
     @functools.cached_property
     def _vocab(self) -> Vocab | None:
@@ -117,7 +152,8 @@ class SentenceReader(Reader):
         return {"vocab": self._vocab, "labels": {column: list(classes) for column, classes in labels.items()}}
 
     def padding(self) -> dict[str, float | None]:
-        return dict.fromkeys(self._text, self._shaping.pad)
+        labels = {"labels": NO_LABEL} if self._is_pair else {}
+        return {**dict.fromkeys(self._keys.values(), self._shaping.pad), **labels}
 
     def id_tables(self) -> dict[str, Sequence[str]]:
         tables, tokenizer = self.catalog.index.tables, self.catalog.about.options["tokenizer"]
@@ -125,25 +161,31 @@ class SentenceReader(Reader):
         return {"tokens": words, **{f"{column!r} classes": classes for column, classes in tables["labels"].items()}}
 
     def counts(self) -> dict[str, int]:
-        most = self._shaping.max_length
-        cut = most and sum(int((self.catalog.light(f"{name}/length") > most).sum()) for name in self._text)
+        cut = sum(self._cut.values())
         return super().counts() | ({"cut_texts": cut} if cut else {})
 
-    def names(self, by: str | None, ids: np.ndarray) -> np.ndarray:
-        keys = None if by else keys_of(self.catalog, ids)
-        return super().names(by, ids) if keys is None else keys
+    def keys(self, ids: np.ndarray) -> np.ndarray | None:
+        return keys_of(self.catalog, ids)
 
     def place(self, sample: int, row: int) -> dict[str, int]:
         ids = np.array([sample])
         name = self.catalog.index.name(int(self.catalog.index.find(ids)[0][0]))
         return {counted_in(name): int(self.catalog.light(ROW_NUMBER, ids)[0])}
 
+    def settings(self) -> Any:
+        return [self._own_options(_CLOSED), self._closing, self.id_tables()]
+
+    def record_numbers(self, ids: np.ndarray) -> np.ndarray:
+        return self.catalog.light(ROW_NUMBER, ids)
+
     def _lengths(self, name: str, ids: np.ndarray | None) -> np.ndarray:
-        lengths, most = self.catalog.light(f"{name}/length", ids), self._shaping.max_length
-        return lengths if most is None else np.minimum(lengths, min(most, (1 << 31) - 1))
+        lengths = self.catalog.light(f"{name}/length", ids)
+        return np.minimum(lengths, self._most[name]) if name in self._most else lengths
 
     def lengths(self, ids: np.ndarray | None, key: str | None = None) -> np.ndarray:
-        return self._lengths(key, ids) if key else np.max([self._lengths(name, ids) for name in self._text], axis=0)
+        if key:
+            return self._lengths(self._column(key), ids)
+        return np.max([self._lengths(name, ids) for name in self._text], axis=0)
 
     def _labels(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         return {name: self.catalog.light(name, ids) for name in self._meta.labels}
@@ -152,16 +194,26 @@ class SentenceReader(Reader):
         lengths = {name: self._lengths(name, ids) for name in self._text}
         return gather.fetch(ids, {name: Items(0, counts) for name, counts in lengths.items()}), lengths
 
+    def _close(self, name: str, ids: np.ndarray, tokens: np.ndarray, starts: np.ndarray) -> None:
+        """Put the closing tokens at the end of each row that was cut. Row r lies in `tokens` from `starts[r]` on."""
+        if name in self._most and name in self._closing:
+            most = self._most[name]
+            closing = self._closing[name][-most:]
+            ends = starts[self.catalog.light(f"{name}/length", ids) > most] + most
+            tokens[ends[:, None] + np.arange(-len(closing), 0)] = closing
+
     def read(self, request: Request) -> Read:
         out, (fetched, all_lengths) = Read({}), self._fetch(request.ids, request.gather)
         for name, lengths in all_lengths.items():
-            boxes = Rectangles.around(lengths, request.sizes)
-            self.catalog.limits.check_batch(8 * int((boxes.widths * request.sizes).max()))
-            flat = np.full(boxes.starts[-1], self._shaping.pad, np.int32)
-            fetched.copy(name, flat, boxes.starts[:-1])
-            out.columns[name] = Column.flat(flat, boxes.shapes(request.sizes), "int64")
-            out.columns[f"{name}_lengths"] = Column.of(lengths, "int64")
-            out.count_padding(lengths, boxes.widths, request.sizes)
+            key = self._keys[name]
+            tokens, starts = out.add_ragged(key, lengths, request, np.array(self.padding()[key], np.int32), "int64")
+            fetched.copy(name, tokens, starts)
+            self._close(name, request.ids, tokens, starts)
+            if self._is_pair and key == "input_ids":
+                mask = np.zeros(len(tokens), np.uint8)
+                mask[ranges(starts, lengths)] = 1
+                out.columns["attention_mask"] = replace(out.columns[key], values=mask)
+                out.columns["attention_mask_lengths"] = Column.of(lengths, "int64")
         out.columns |= {name: Column.of(values) for name, values in self._labels(request.ids).items()}
         return out
 
@@ -175,9 +227,13 @@ class SentenceReader(Reader):
     def rows(self, request: Request) -> tuple[Rows, BadRows]:
         ids, gather = request.ids, request.gather
         fetched, lengths = self._fetch(ids, gather)
-        rows: dict[str, Any] = {
-            name: Ragged(fetched.end_to_end(name).astype(np.int64), lengths[name]) for name in self._text
-        }
+        rows: dict[str, Any] = {}
+        for name, key in self._keys.items():
+            tokens = fetched.end_to_end(name)
+            self._close(name, ids, tokens, bounds(lengths[name])[:-1])
+            rows[key] = Ragged(tokens, lengths[name], "int64")
+            if self._is_pair and key == "input_ids":
+                rows["attention_mask"] = Ragged(np.ones(len(tokens), np.uint8), lengths[name], "int64")
         return rows | self._labels(ids), {}
 
     def describe(self, ids: np.ndarray) -> Description:
@@ -187,6 +243,6 @@ class SentenceReader(Reader):
 
     def preview(self, batch: Mapping[str, Any], row: int) -> str:
         vocab = self.catalog.index.tables["vocab"]
-        texts = [batch[name][row, : batch[f"{name}_lengths"][row]].tolist() for name in self._text]
+        texts = [batch[key][row, : batch[f"{key}_lengths"][row]].tolist() for key in self._keys.values()]
         known = vocab["tokens"] if vocab else []
         return " | ".join(" ".join(known[at] if 0 <= at < len(known) else str(at) for at in ids) for ids in texts)

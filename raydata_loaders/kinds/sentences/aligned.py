@@ -7,25 +7,26 @@ from collections.abc import Iterator, Mapping
 
 from raydata_loaders.errors import BadData
 from raydata_loaders.files.listing import File
-from raydata_loaders.files.parsing import refuse_stand_ins
+from raydata_loaders.files.parsers import refuse_stand_ins
 from raydata_loaders.files.text import Text
+from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.formats.rows import Block, Row, in_blocks
 from raydata_loaders.options import Limits
 
 
-def _lines(file: File, encoding: str | None, limits: Limits) -> Iterator[str]:
+def _lines(file: File, dialect: Dialect, limits: Limits) -> Iterator[str]:
     try:
         refuse_stand_ins(file)
-        yield from Text(file, encoding, limits, stray_cr=" ").lines()
+        yield from Text(file, dialect.encoding, limits, "\n" if dialect.stray_cr == "newline" else " ").lines()
     except BadData as bad:
         raise BadData(f"in {file.name}, {bad.problem}", bad.fix) from None
 
 
-def aligned_blocks(files: Mapping[str, File], encoding: str | None, limits: Limits) -> Iterator[Block]:
+def aligned_blocks(files: Mapping[str, File], dialect: Dialect, limits: Limits) -> Iterator[Block]:
     """A line that is blank in only some files is an empty value, so that the rows below it still line up."""
 
     def rows() -> Iterator[Row]:
-        sides = [_lines(file, encoding, limits) for file in files.values()]
+        sides = [_lines(file, dialect, limits) for file in files.values()]
         for number, lines in enumerate(itertools.zip_longest(*sides), 1):
             if not any(line and not line.isspace() for line in lines):
                 continue

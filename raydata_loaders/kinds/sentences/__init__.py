@@ -1,0 +1,1 @@
+"""Corpora of sentences, with their labels."""

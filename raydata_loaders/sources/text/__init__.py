@@ -1,1 +1,0 @@
-"""Corpora of sentences and documents, and their tokenizers."""
