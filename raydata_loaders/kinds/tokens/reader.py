@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_loaders import buffers
-from raydata_loaders.columns import Column, Ragged, bounds
+from raydata_loaders.arrays import Column, Ragged, bounds
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, Skipped
 from raydata_loaders.formats.records import counted_in
+from raydata_loaders.index.cache import Arrays, Chunked
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Fetched, Gatherer, Items, copy_all
+from raydata_loaders.index.protocols import Rows, Storage
+from raydata_loaders.index.reader import BadRows, Reader, Request
+from raydata_loaders.index.store.shards import Samples
+from raydata_loaders.kinds.tokens.scan import CONTINUES, LABELLED, PLACE, TOKENS, VERSION, TokenMeta, bad_id, outside
 from raydata_loaders.plan.packing import Pieces, overlaps
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.sources.gather import Fetched, Gatherer, Items, copy_all
-from raydata_loaders.sources.protocols import Rows, Storage
-from raydata_loaders.sources.reading import BadRows, Read, Reader, Request
-from raydata_loaders.sources.tokens.scan import CONTINUES, LABELLED, PLACE, TOKENS, TokenMeta, bad_id, outside
-from raydata_loaders.store.cache import Arrays, Chunked
-from raydata_loaders.store.shards import Samples
+from raydata_loaders.plan.state import Identity
 from raydata_loaders.transforms.draws import hashes
 
 _CHUNK = 1 << 22
@@ -48,6 +49,8 @@ def copy_tokens(
 
 
 class TokenReader(Reader):
+    of_records = True
+
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
         self.meta = TokenMeta(**catalog.about.meta)
@@ -69,16 +72,18 @@ class TokenReader(Reader):
         later = np.concatenate(list(where(1)))
         stretches = np.union1d(later - 1, later)
         edges, firsts = bounds(catalog.light(_LENGTH, stretches)), np.flatnonzero(~np.isin(stretches, later))
+        counts = np.diff(firsts, append=len(stretches))
         return {
-            "ids": Chunked("int64", (total - len(later),), lambda: where(0)),
+            "ids": Chunked("int64", (total - self.meta.continued,), lambda: where(0)),
             "stretches": stretches,
             "edges": edges,
-            "ends": edges[np.append(firsts[1:], len(stretches))].repeat(np.diff(firsts, append=len(stretches))),
+            "ends": edges[firsts + counts].repeat(counts),
         }
 
     @functools.cached_property
     def _long(self) -> dict[str, np.ndarray] | None:
-        return None if self.documents is None else self.documents.open()
+        found = None if self.documents is None else self.documents.open()
+        return found if found and len(found["stretches"]) else None
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
@@ -87,7 +92,20 @@ class TokenReader(Reader):
     def options(self) -> dict[str, Any]:
         stored = self.catalog.about.options
         named = ("text", "prompt", "messages", "tokenizer", "chat template")
-        return {**{name: stored[name] for name in named}, "eos": self.meta.eos}
+        options = {**{name: stored[name] for name in named}, "eos": self.meta.eos}
+        options |= {"eos_first": True} if self.meta.eos_first else {}
+        if stored["prompt"] or stored["messages"]:
+            return options | ({"train_on": stored["train_on"]} if "train_on" in stored else {})
+        return options | ({"masks": True} if self.meta.masked else {})
+
+    def earlier_defaults(self, saved: Identity, now: Identity) -> str:
+        if now.stream.get("eos_first") and not saved.stream.get("eos_first"):
+            return " Earlier releases ended each document with the end token, as with eos_first=False."
+        if now.stream.get("masks") and not saved.stream.get("masks"):
+            return ' Earlier releases passed over the masks of tokenized rows, as with train_on="all".'
+        if now.stream["messages"] and now.stream["tokens"] < saved.stream.get("tokens", 0):
+            return " Earlier releases gave each chat the tokenizer's end token, as when eos= names it."
+        return super().earlier_defaults(saved, now)
 
     def id_tables(self) -> dict[str, Sequence[str]]:
         return {"tokens": [self.meta.table, f"ending with {self.meta.eos}"]} if self.meta.table else {}
@@ -113,6 +131,14 @@ class TokenReader(Reader):
         if self.meta.token_files:
             return {"token": place}
         return {counted_in(index.name(int(index.find(ids)[0][0]))): place} if place else {}
+
+    def row_numbers(self, ids: np.ndarray) -> np.ndarray:
+        firsts = ids - super().row_numbers(ids)
+        documents = None if self._long is None else self._long["ids"]
+        return ids - firsts if documents is None else documents.searchsorted(ids) - documents.searchsorted(firsts)
+
+    def record_numbers(self, ids: np.ndarray) -> np.ndarray | None:
+        return None if self.meta.token_files else self._places(ids)
 
     def names(self, by: str | None, ids: np.ndarray) -> np.ndarray:
         of_file = super().names("file", ids)
@@ -155,9 +181,6 @@ class TokenReader(Reader):
         found = zip(pieces.tolist(), tokens[wrong[firsts]].tolist(), strict=True)
         return {at: self.skipped(int(ids[at]), *bad_id(value, self.meta.size).args) for at, value in found}
 
-    def read(self, request: Request) -> Read:
-        raise NotImplementedError("a batch is made of packed rows, not of documents")
-
     def row_bytes(self) -> int:
         lengths = self.catalog.index.arrays[f"sample/{_LENGTH}"]
         return int(8 * len(self._columns) * lengths[:: 1 + len(lengths) // 4096].mean())
@@ -166,7 +189,7 @@ class TokenReader(Reader):
         starts = self.catalog.index.starts
         tokens, used = np.zeros(len(starts) - 1, np.int64), np.diff(starts) > 0
         tokens[used] = np.add.reduceat(self.catalog.light(_LENGTH), starts[:-1][used], dtype=np.int64)
-        key = self.catalog.about.contents if self.meta.indexed else None
+        key = [self.catalog.about.contents if self.meta.indexed else None, self.meta.masked, VERSION]
         return Storage(tokens * (self.dtype.itemsize + self.meta.masked), key=key)
 
     def samples(self, ids: np.ndarray, gather: Gatherer) -> tuple[Samples, BadRows]:

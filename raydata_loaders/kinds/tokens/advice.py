@@ -4,47 +4,24 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from raydata_loaders.cli import columns
-from raydata_loaders.cli.advice import Advice, some_files
-from raydata_loaders.errors import BadData, LoaderError, need
+from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import Listing
-from raydata_loaders.formats import token_files
 from raydata_loaders.formats.dialect import EXTENSIONS
 from raydata_loaders.formats.names import folded
+from raydata_loaders.kinds import first_rows
+from raydata_loaders.kinds.kind import Advice, some_files
+from raydata_loaders.kinds.tokens import token_files
 
-KEYWORDS = {"seq_len", "prompt", "messages", "packing", "dtype", "eos", "flatten"}  # No other recipe has these.
+# No other recipe has these.
+KEYWORDS = {"seq_len", "prompt", "messages", "train_on", "packing", "dtype", "eos", "eos_first", "flatten"}
 BARE_FILES = (
     "A bare .bin does not say what it holds, so the line below takes it as bytes. If it holds token ids, name their "
     "type, as in --set dtype=uint16 for nanoGPT's files."
 )
 _ANSWER_NAMES = ("completion", "response", "answer", "output", "target")
-
-
-@dataclass(frozen=True)
-class Pretrained:
-    """A tokenizer of `transformers`, by its folder or name. Its `repr` is the code that loads it."""
-
-    name: str
-
-    def load(self) -> Any:
-        try:
-            return need("transformers", "trainer").AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise LoaderError(
-                f"{self.name}: transformers loads no tokenizer from it ({error}). Give tokenizer= a tokenizer.json, "
-                "or a folder that save_pretrained wrote."
-            ) from None
-
-    def __repr__(self) -> str:
-        return f"transformers.AutoTokenizer.from_pretrained({self.name!r})"
-
-
-def with_tokenizer(given: Mapping[str, Any]) -> dict[str, Any]:
-    name = given.get("tokenizer")
-    return {**given, "tokenizer": Pretrained(name)} if isinstance(name, str) and ".json" not in name else dict(given)
+_INPUT_NAMES = ("input", "context")
 
 
 def _indexed(listing: Listing, name: str) -> bool:
@@ -69,7 +46,7 @@ def advice(listing: Listing, given: Mapping[str, Any]) -> Advice:
         return Advice({}, "" if marked else "No end token marks documents here. If there is one, name it with eos=.")
     if {"text", "names", "messages"} & set(given) or not some_files(listing, EXTENSIONS):
         return Advice({})
-    if not (found := columns.corpus_heads(listing, given)):
+    if not (found := first_rows.corpus_heads(listing, given)):
         return Advice({})
     head = found[0]
     if chats := head.holding("chat"):
@@ -81,10 +58,12 @@ def advice(listing: Listing, given: Mapping[str, Any]) -> Advice:
         return Advice({"messages": chats[0]})
     texts = head.holding("prose", "word")
     prompts, answers = (
-        [name for name in texts if folded(name) in names] for names in (columns.PROMPT_NAMES, _ANSWER_NAMES)
+        [name for name in texts if folded(name) in names] for names in (first_rows.PROMPT_NAMES, _ANSWER_NAMES)
     )
     if prompts and answers:
-        return Advice({"prompt": prompts[0], "text": answers[0]})
+        # Alpaca's and Dolly's second column is empty in many rows.
+        more = [name for name in head.cells if folded(name) in _INPUT_NAMES]
+        return Advice({"prompt": [prompts[0], *more] if more else prompts[0], "text": answers[0]})
     if "input_ids" in head.holding("ids"):
         return Advice({"text": "input_ids"})
     others = [name for name in head.holding("prose") if name not in (head.text, given.get("prompt"))]

@@ -11,24 +11,29 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata_loaders.columns import Ragged, bounds
+from raydata_loaders.arrays import Ragged, bounds
+from raydata_loaders.columns.arrow_types import canonical
+from raydata_loaders.columns.tokenizer import Bytes, name_the_end
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.files.text import Text
-from raydata_loaders.formats.names import NoColumn
+from raydata_loaders.formats.dialect import EXTENSIONS
+from raydata_loaders.formats.names import NoColumn, find_column
 from raydata_loaders.formats.records import Records, counted_in
 from raydata_loaders.formats.rows import Batch
-from raydata_loaders.notices import Notice
-from raydata_loaders.scan.scanner import Draft, Found, PartWriter, Piece
-from raydata_loaders.sources.tokens import inputs, scan
-from raydata_loaders.sources.tokens.documents import Documents
-from raydata_loaders.sources.tokens.scan import Keywords, Seen, TokenMeta, TokenScanner
-from raydata_loaders.sources.tokens.tokenizing import Bytes, name_the_end
+from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece
+from raydata_loaders.kinds.tokens import inputs, scan
+from raydata_loaders.kinds.tokens.chat_scan import scan_chats
+from raydata_loaders.kinds.tokens.documents import Documents
+from raydata_loaders.kinds.tokens.ends import Ends, item_of_each, repeated
+from raydata_loaders.kinds.tokens.masks import ATTENTION, MASKS, apply_masks, count_hidden
+from raydata_loaders.kinds.tokens.scan import LABELLED, Keywords, Seen, TokenMeta, TokenScanner
 
 PIECE_BYTES = (4 << 20, 32 << 20)  # A large file has larger pieces, as each leaves a file in the cache.
 # A tokenizer takes about a hundred bytes for each character, so it gets a long file in stretches.
 STRETCH_CHARACTERS = 1 << 20
 _STRETCHES_AT_ONCE = 4
+_BLANKS = ["\n", "\n\n", " "]
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
 
 
@@ -49,13 +54,11 @@ def _stretches(blocks: Iterable[str]) -> Iterator[tuple[list[str], bool]]:
 
 
 def _is_text(kind: pa.DataType) -> bool:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+    return kind in (pa.large_string(), pa.null())
 
 
 def _is_ids(kind: pa.DataType) -> bool:
-    listed = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    return listed and (pa.types.is_integer(kind.value_type) or kind.value_type == pa.null())
+    return pa.types.is_large_list(kind) and (pa.types.is_integer(kind.value_type) or kind.value_type == pa.null())
 
 
 class TextScanner(TokenScanner):
@@ -67,12 +70,17 @@ class TextScanner(TokenScanner):
             )
         self._encoder = keywords.tokenizer or Bytes()
         self._eos = Bytes.eos if keywords.eos is None else keywords.eos
+        ids = self._encoder.encode(pa.array(_BLANKS, pa.large_string())).values.tolist()
+        blanks = tuple(each for each in ids if not self._encoder.decode([each]).strip())
+        self._of_texts = Ends(*self._encoder.marks, self._eos, blanks)
+        # Ids that the user made have whatever marks they need, but for the end token.
+        self._of_ids = Ends((), (), keywords.eos, blanks if keywords.tokenizer else ())
 
     def identity(self) -> Any:
         return [super().identity(), PIECE_BYTES, STRETCH_CHARACTERS]
 
-    def review(self, listing: Listing) -> Sequence[Notice]:
-        return inputs.review(listing, self.keywords.dialect)
+    def reads_in_natural_order(self, listing: Listing) -> bool:
+        return all(name.lower().endswith(EXTENSIONS) for name in listing.names)
 
     def pieces(self, name: str, size: int) -> list[tuple[int, int]]:
         if not inputs.is_table(name, self.keywords.dialect):
@@ -92,26 +100,16 @@ class TextScanner(TokenScanner):
         records = Records(piece.file, given.dialect, out.limits, out.notice)
         try:
             if given.messages is not None:
-                self._chats(records.rows([given.messages], piece.start, piece.stop), documents, out)
+                scan_chats(given, records, piece, self._dtype(True), documents, out)
             else:
-                names = [given.text] if given.prompt is None else [given.prompt, given.text]
-                for batch in records.batches(names, out.reject, piece.start, piece.stop):
+                masks = self._mask_columns(piece, out)
+                for batch in records.batches([*given.prompt, given.text], out.reject, piece.start, piece.stop, masks):
                     self._rows(batch, documents, out)
         except NoColumn as bad:
             fix = 'Name the column with text=, prompt= or messages=. To take whole files as texts, pass format="txt"'
             raise BadData(bad.problem, fix) from None
         found = documents.finish(shared=piece.stop - piece.start == piece.file.size)
         return found._replace(counts=Counter(found.counts) + records.counts, lines=records.count)
-
-    def _closing(self, body: Ragged, after: tuple[int, ...], eos: int | None) -> Ragged:
-        """What follows each text, so that it ends with one end token."""
-        count = len(body.lengths)
-        if after and after != (eos,):
-            return _repeated(after if after[-1] == eos else (*after, self._eos), count)
-        lacks = np.full(count, eos is not None)
-        if eos is not None and len(body.values):
-            lacks = (body.values[body.lengths.cumsum() - 1].astype(np.int64) != eos) | (body.lengths == 0)
-        return Ragged(np.full(lacks.sum(), eos or 0), lacks.astype(np.int64))
 
     def _dtype(self, of_texts: bool) -> str:
         size = max(self._encoder.size, self._eos + 1) if of_texts else self.size
@@ -124,8 +122,8 @@ class TextScanner(TokenScanner):
             ids = encoder.encode(pa.array(texts, pa.large_string())).values
             if len(ids) or (begun and last):
                 body = Ragged(ids, np.array([len(ids)]))
-                parts = [_repeated(() if begun else encoder.before, 1), body]
-                parts += [self._closing(body, encoder.after, self._eos)] if last else []
+                parts = [body] if begun else [self._of_texts.opening([body]), body]
+                parts += [self._of_texts.closing(body)] if last else []
                 ids = np.concatenate([part.values for part in parts], dtype=self._dtype(True), casting="unsafe")
                 documents.add(Ragged(ids, np.array([len(ids)])), np.zeros(1, np.int64), continues=begun)
                 begun = True
@@ -139,7 +137,7 @@ class TextScanner(TokenScanner):
             for at in np.flatnonzero(values.is_valid()).tolist():
                 fix = "For chats, name the column with messages=" if pa.types.is_nested(values.type) else "Mend it"
                 bad[at] = BadData(f"{name} is {values[at].as_py()!r:.40}, not text or a list of ids", fix)
-            return _repeated((), len(values))
+            return repeated((), np.zeros(len(values), bool))
         lengths = pc.list_value_length(values).fill_null(0).to_numpy().astype(np.int64)
         ids = values.flatten().cast(pa.int64(), safe=False).fill_null(-1).to_numpy()
         wrong = scan.outside(ids, self.size)
@@ -148,69 +146,92 @@ class TextScanner(TokenScanner):
             bad[at] = scan.bad_id(value, self.size)
         return Ragged(ids, lengths)
 
+    def _mask_columns(self, piece: Piece, out: PartWriter) -> list[str]:
+        """Those that the table has, if it holds ids."""
+        given = self.keywords
+        records = Records(piece.file, given.dialect, out.limits)
+        names = [ATTENTION] if given.train_on == "all" else MASKS
+
+        def among(columns: Sequence[str]) -> list[str]:
+            others = (name for name in names if name not in (*given.prompt, given.text))
+            return [name for name in others if find_column(name, columns) is not None]
+
+        if not records.typed or (inputs.is_columnar(piece.file.name, given.dialect) and not among(records.columns())):
+            return []
+        rows = records.rows([given.text], piece.start, piece.stop)
+        first = next((values[0] for _, values in rows if not isinstance(values, BadData) and values[0]), None)
+        return among(records.all_columns(piece.start, piece.stop)) if isinstance(first, list) else []
+
     def _rows(self, batch: Batch, documents: Documents, out: PartWriter) -> None:
-        columns, bad, count = batch.columns, dict[int, BadData](), len(batch.numbers)
-        *prompt, body = (self._column(name, columns[name], bad) for name in columns.schema.names)
-        filled = [column.type for column in columns.columns if column.null_count < count]
+        given, count = self.keywords, len(batch.numbers)
+        masks = dict(zip(batch.columns.schema.names, map(canonical, batch.columns.columns), strict=True))
+        columns = {name: masks.pop(name) for name in (*given.prompt, given.text)}
+        bad: dict[int, BadData] = {}
+        *prompts, body = (self._column(name, values, bad) for name, values in columns.items())
+        filled = [column.type for column in columns.values() if column.null_count < count]
         texts, ids = any(map(_is_text, filled)), any(map(_is_ids, filled))
         documents.texts, documents.ids = documents.texts or texts, documents.ids or ids
-        empty = body.lengths == 0
-        for at in np.flatnonzero(empty & (prompt[0].lengths > 0)).tolist() if prompt else ():
-            problem = f"{self.keywords.text} is empty after its prompt, so no token of it has a label"
+        body, learned = apply_masks(body, masks, bad)
+        prompted = np.any([np.zeros(count), *(prompt.lengths for prompt in prompts)], axis=0)
+        if (again := prompted & (body.lengths > 1) & np.isin(item_of_each(body, 0), self._of_texts.before[:1])).any():
+            starts = bounds(body.lengths)[:-1][again]  # These answers have a start token of their own.
+            body = Ragged(np.delete(body.values, starts), body.lengths - again)
+            learned = np.delete(learned, starts)
+        for at in np.flatnonzero((body.lengths == 0) & prompted).tolist():
+            problem = f"{given.text} is empty after its prompt, so no token of it has a label"
             bad.setdefault(at, BadData(problem, "Give it an answer"))
+        marks = Ragged(learned, body.lengths)
+        documents.masks |= bool(masks and count_hidden(marks, prompted, bad))
         for at in sorted(bad):
             out.reject(int(batch.numbers[at]), bad[at])
-        empty[list(bad)] = False
         kept = body.lengths > 0
         kept[list(bad)] = False
-        # Ids that the user made have whatever marks they need, but for the end token.
-        before, after = (self._encoder.before, self._encoder.after) if texts else ((), ())
-        closing = self._closing(body, after, self._eos if texts else self.keywords.eos)
-        tokens, owners = _joined([_repeated(before, count), *prompt, body, closing], kept, self._dtype(texts))
-        documents.empty += int(empty.sum())
-        documents.add(tokens, batch.numbers[kept], owners > 1 if prompt else None)
+        documents.empty += count - len(bad) - int(kept.sum())
+        ends = self._of_texts if texts else self._of_ids
+        before, closing = [ends.opening([*prompts, body]), *prompts], ends.closing(body)
+        labelled = None
+        if prompts or masks.keys() - {ATTENTION}:
+            first = [Ragged(np.full(len(part.values), given.train_on == "all"), part.lengths) for part in before]
+            last = Ragged((item_of_each(marks, -1) > 0).repeat(closing.lengths), closing.lengths)
+            labelled = _joined([*first, marks, last], kept, "bool").values
+        documents.add(_joined([*before, body, closing], kept, self._dtype(texts)), batch.numbers[kept], labelled)
 
-    def _chats(self, rows: Iterable[tuple[int, Any]], documents: Documents, out: PartWriter) -> None:
-        assert self.keywords.chats is not None
-        documents.texts = True
-        for number, values in rows:
-            try:
-                if isinstance(values, BadData):
-                    raise values
-                if values[0] in (None, []):
-                    documents.empty += 1
-                    continue
-                ids, labelled = self.keywords.chats.encode(values[0], self._eos)
-            except BadData as bad:
-                out.reject(number, bad)
-            else:
-                documents.add(Ragged(ids.astype(self._dtype(True)), np.array([len(ids)])), np.array([number]), labelled)
+    def _is_masked(self, draft: Draft) -> bool:
+        """Rows whose masks hide nothing are ordinary documents, which may be cut."""
+        masking = [number for number, _, found in draft.pieces() if found.samples and Seen(*found.info).masks]
+        if not (masking or self.keywords.masked):
+            for _, part in draft.parts:
+                part.columns.pop(LABELLED, None)
+            return False
+        if any(LABELLED not in part.columns for _, part in draft.parts):
+            raise LoaderError(
+                f"{draft.shown(masking[0])} has rows with masks, and other files or rows have none. Give all rows a "
+                "mask, or make a loader of each kind and mix them."
+            )
+        return True
 
     def meta(self, draft: Draft, continued: int) -> TokenMeta:
         given = self.keywords
-        seen = [(number, Seen(*found.info)) for number, each in draft.found.items() for found in each if found.samples]
+        seen = [(number, Seen(*found.info)) for number, _, found in draft.pieces() if found.samples]
         texts, ids = [number for number, it in seen if it.texts], [number for number, it in seen if it.ids]
         if texts and ids and not given.tokenizer:
             raise LoaderError(
                 f"{draft.shown(ids[0])} has lists of ids, and {draft.shown(texts[0])} has text, which would become "
                 "bytes. Pass the tokenizer that made the ids."
             )
+        masked = self._is_masked(draft)
         if not (texts or given.tokenizer):
-            return TokenMeta(None, self.size, given.eos, given.masked, False, continued)
+            return TokenMeta(None, self.size, given.eos, masked, False, continued)
         size = max(self._encoder.size, self._eos + 1)
-        return TokenMeta(self._encoder.table, size, self._eos, given.masked, False, continued)
+        return TokenMeta(self._encoder.table, size, self._eos, masked, False, continued)
 
 
-def _repeated(ids: tuple[int, ...], count: int) -> Ragged:
-    return Ragged(np.tile(np.array(ids, np.int64), count), np.full(count, len(ids)))
-
-
-def _joined(parts: Sequence[Ragged], kept: np.ndarray, dtype: str) -> tuple[Ragged, np.ndarray]:
-    """For each row that is `kept`, its share of all `parts` in turn. And the number of each token's part."""
+def _joined(parts: Sequence[Ragged], kept: np.ndarray, dtype: str) -> Ragged:
+    """For each row that is `kept`, its share of all `parts` in turn."""
     lengths = np.stack([part.lengths[kept] for part in parts], axis=1)
     owners = np.tile(np.arange(len(parts), dtype=np.uint8), len(lengths)).repeat(lengths.ravel())
     ids = np.empty(len(owners), dtype)
     for number, part in enumerate(parts):
         if len(part.values):
             ids[owners == number] = part.values if kept.all() else part.values[kept.repeat(part.lengths)]
-    return Ragged(ids, lengths.sum(axis=1)), owners
+    return Ragged(ids, lengths.sum(axis=1))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import glob
 import posixpath
 from collections.abc import Sequence
 
@@ -12,10 +11,10 @@ from raydata_loaders.files import compression
 from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.files.location import Location, Stat
 from raydata_loaders.formats import dialect as dialects
-from raydata_loaders.formats import folders, token_files
+from raydata_loaders.formats import folders
 from raydata_loaders.formats.dialect import Dialect, ending_of
-from raydata_loaders.notices import Notice
-from raydata_loaders.sources.tokens.scan import Keywords
+from raydata_loaders.kinds.tokens import token_files
+from raydata_loaders.kinds.tokens.scan import Keywords
 
 _TEXT_ENDINGS = """
     txt md rst tex html css py pyi c h cc cpp hpp cu cs java kt scala go rs swift js jsx ts tsx rb php pl lua r jl hs ml
@@ -30,6 +29,15 @@ _FEW_FILES = 16
 
 def is_table(name: str, dialect: Dialect) -> bool:
     return dialect.format_of(name) != "txt" or dialect.delimiter is not None
+
+
+def is_columnar(name: str, dialect: Dialect) -> bool:
+    return dialect.format_of(name) in ("parquet", "arrow")
+
+
+def is_source(name: str) -> bool:
+    """Whether it is code or a page, whose name says nothing of the parts of a dataset."""
+    return name.lower().endswith(TEXTS) and ending_of(name) != ".txt"
 
 
 def is_token_file(name: str, dtype: str | None) -> bool:
@@ -64,8 +72,11 @@ def _indexes(listing: Listing, bins: Sequence[str]) -> dict[str, File]:
     return {name: File.at(listing.base, index, stat) for name, index in pairs if (stat := stats.get(index))}
 
 
-def _glob(listing: Listing, name: str) -> str:
-    return repr(f"{glob.escape(str(listing.base))}/**/*{name[name.lower().rindex(ending_of(name)) :]}")
+def _texts_or_tables(roots: Sequence[Location], listing: Listing, dialect: Dialect) -> Listing:
+    """Among whole texts, a README or a folder such as `_vendor` is as good as any other. Among tables it is not."""
+    if not any(is_table(name, dialect) for name in listing.names):
+        return listing
+    return folders.only_data(roots, listing, lambda name: not is_table(name, dialect))
 
 
 def list_documents(roots: Sequence[Location], given: Keywords) -> tuple[Listing, dict[str, File] | None]:
@@ -74,10 +85,6 @@ def list_documents(roots: Sequence[Location], given: Keywords) -> tuple[Listing,
     in_columns = given.masked or given.text != "text"
     tables = dialects.EXTENSIONS if given.dialect.format or given.dialect.delimiter else TABLES
     listing = folders.list_tables(roots, tables if in_columns else ENDINGS)
-    if not any(name.lower().endswith(TABLES) for name in listing.names) and any(
-        path.lower().endswith(TABLES) for path in listing.passed_over
-    ):
-        listing = folders.list_tables(roots, TABLES)  # A README does not outrank the Arrow files beside it.
     names = listing.names
     tokens = [at for at, name in enumerate(names) if is_token_file(name, given.dtype)]
     others = [at for at, name in enumerate(names) if not is_token_file(name, given.dtype) and not name.endswith(_INDEX)]
@@ -86,7 +93,11 @@ def list_documents(roots: Sequence[Location], given: Keywords) -> tuple[Listing,
             raise LoaderError(
                 f"{listing.base / names[others[0]]}: dtype= is for token files, and this is text. Drop it."
             )
-        return _only(listing, others), None
+        if given.eos_first is not None:
+            raise LoaderError(
+                f"{listing.base / names[others[0]]}: eos_first= is for token files, and this is text. Drop it."
+            )
+        return _texts_or_tables(roots, _only(listing, others), given.dialect), None
     bins = {names[at] for at in tokens if names[at].endswith(".bin")}
     for name in names:
         if name.endswith(_INDEX) and name.removesuffix(_INDEX) + ".bin" not in bins:
@@ -97,19 +108,7 @@ def list_documents(roots: Sequence[Location], given: Keywords) -> tuple[Listing,
     if others and not given.dtype:
         raise LoaderError(
             f"{listing.base} has token files, such as {first}, and texts, such as {names[others[0]]}. Name one kind "
-            f"with a glob, such as {_glob(listing, first)}. To train on both, make a loader of each and mix them."
+            f"with a glob, such as {folders.of_its_kind(listing.base, first)!r}. To train on both, make a loader of "
+            "each and mix them."
         )
     return _only(listing, tokens), _indexes(listing, sorted(bins))
-
-
-def review(listing: Listing, dialect: Dialect) -> list[Notice]:
-    """Among whole texts, a README or a folder such as `_vendor` is as good as any other. Among tables it is not."""
-    table = next((name for name in listing.names if is_table(name, dialect)), None)
-    if table is None:
-        return []
-    notices = [notice for notice in folders.review(listing) if notice.kind != "notes_read_as_data"]
-    if texts := [name for name in listing.names if not is_table(name, dialect)]:
-        problem = "it was read as a document, but it may be a note about the tables"
-        fix = f"If so, pass a glob such as {_glob(listing, table)}"
-        notices.append(Notice("notes_read_as_data", str(listing.base / texts[0]), problem, fix, len(texts)))
-    return notices

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from raydata_loaders.columns import Column, Ragged
-from raydata_loaders.scan.scanner import Found, PartWriter
-from raydata_loaders.sources.tokens.scan import CONTINUES, LABELLED, TOKENS, Seen, stretches
-from raydata_loaders.store import shards
+from raydata_loaders.arrays import Column, Ragged
+from raydata_loaders.index.scanner import Found, PartWriter
+from raydata_loaders.index.store import shards
+from raydata_loaders.kinds.tokens.scan import CONTINUES, LABELLED, TOKENS, Seen, stretches
 
 _PART_TOKENS = 1 << 25
 
 
 class Documents:
-    """Its user counts the `empty` documents, and says whether it met `texts` or `ids`."""
+    """Its user counts the `empty` documents, and says whether it met `texts`, `ids` or `masks`."""
 
     def __init__(self, out: PartWriter) -> None:
         self.empty, self.texts, self.ids = 0, False, False
+        self.masks = False
         self._out, self._waiting = out, list[shards.Samples]()
         self._waiting_tokens = self._samples = self._continued = 0
 
@@ -50,4 +51,8 @@ class Documents:
     def finish(self, shared: bool) -> Found:
         """The last part may be `shared` with other files if the piece was all of its file, which is then good."""
         self._write(shared)
-        return Found(self._samples, Seen(self._continued, self.texts, self.ids), {"empty_documents": self.empty})
+        return Found(
+            self._samples,
+            Seen(self._continued, self.texts, self.ids, masks=self.masks),
+            {"empty_documents": self.empty},
+        )

@@ -12,7 +12,8 @@ import numpy as np
 from raydata_loaders.errors import BadData
 from raydata_loaders.files import compression
 from raydata_loaders.files.listing import File
-from raydata_loaders.files.parsing import parsing
+from raydata_loaders.files.parsers import parsing
+from raydata_loaders.formats.numpy_files import Header
 
 EXTENSIONS = (".bin", ".npy")
 
@@ -36,6 +37,7 @@ class TokenFile(NamedTuple):
     offset: int
     count: int  # type: ignore[assignment]
     width: int = 0
+    eos_first: bool = False  # whether an end token belongs to the document after it
 
     @property
     def itemsize(self) -> int:
@@ -51,17 +53,14 @@ class TokenFile(NamedTuple):
 
 
 def _npy(file: File, head: bytes) -> TokenFile:
-    stream = io.BytesIO(head)
     with parsing("a .npy file", file=file):
-        first = np.lib.format.read_magic(stream) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        shape, by_column, dtype = header(stream)
+        shape, by_column, dtype, offset = Header.read(io.BytesIO(head))
     if dtype.kind not in "iu" or not dtype.isnative or len(shape) not in (1, 2) or (by_column and len(shape) > 1):
         raise BadData(
             f"it holds {dtype} {list(shape)}{' in Fortran order' * by_column}, not token ids",
             "Save little-endian integers in C order, as [tokens] or [documents, tokens]",
         )
-    return TokenFile(file, "npy", dtype.name, stream.tell(), math.prod(shape), shape[1] if len(shape) > 1 else 0)
+    return TokenFile(file, "npy", dtype.name, offset, math.prod(shape), shape[1] if len(shape) > 1 else 0)
 
 
 def open_tokens(file: File, dtype: str | None) -> TokenFile:
@@ -103,7 +102,9 @@ class MegatronIndex:
         magic, version, code, self._sequences, edges = _MEGATRON.unpack(head.ljust(_MEGATRON.size, b"\0"))
         if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:
             raise BadData(f"{index.name} is not a Megatron index of token ids", "Restore it, or move it away")
-        self.documents = edges - 1
+        # GPT-NeoX merges indexes without listing their documents. Each sequence is then one.
+        self._lists_documents = edges > 1 or not self._sequences
+        self.documents = edges - 1 if self._lists_documents else self._sequences
         if not edges or index.size < _MEGATRON.size + 12 * self._sequences + 8 * edges:
             raise BadData(f"{index.name} is cut short", _ONE_RUN)
         count, spare = divmod(file.size, np.dtype(_MEGATRON_DTYPES[code]).itemsize)
@@ -122,7 +123,9 @@ class MegatronIndex:
     def edges(self, start: int, stop: int) -> np.ndarray:
         """Where those documents begin among the ids, and where the last ends: `[stop - start + 1]` int64."""
         total, itemsize = self._sequences, self.tokens.itemsize
-        firsts = self._array(12 * total, "int64", start, stop + 1)
+        firsts = np.arange(start, stop + 1)
+        if self._lists_documents:
+            firsts = self._array(12 * total, "int64", start, stop + 1)
         low, high = int(firsts[0]), int(firsts[-1])
         covers = (start > 0 or low == 0) and (stop < self.documents or high == total)
         if not (covers and 0 <= low <= high <= total) or (np.diff(firsts) < 0).any():

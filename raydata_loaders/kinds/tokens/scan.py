@@ -5,26 +5,28 @@ A stored sample is a document, or one stretch of a very long one. Where those ar
 
 from __future__ import annotations
 
+import abc
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import Column, bounds, ranges
+from raydata_loaders.arrays import Column, bounds, ranges
+from raydata_loaders.columns.tokenizer import ID_LIMIT, Tokenizer
 from raydata_loaders.errors import BadData
 from raydata_loaders.formats.dialect import Dialect
-from raydata_loaders.scan.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
-from raydata_loaders.sources.tokens.chats import Chats
-from raydata_loaders.sources.tokens.tokenizing import ID_LIMIT, Tokenizer
+from raydata_loaders.index.scanner import Draft, Runner, Scanner
+from raydata_loaders.kinds.tokens.chats import Chats
 
 TOKENS = "tokens"
-LABELLED = "labelled"  # for prompts and chats: 1 for each token that has a label
+LABELLED = "labelled"  # for prompts, chats and rows with masks: 1 for each token that has a label
 PLACE = "#place"  # a row's number in its table, or the number of the first token in a token file
 CONTINUES = "#continues"  # 1 if the sample goes on with the document of the one before
+PADDING = 2  # in that column: the sample pads a row of an array, and is in no document
 
 LONGEST = 1 << 22  # The index counts in int32, and a shard of a store holds whole samples.
 
-_VERSION = 1  # Raise it when these scans alone would give another result for the same files.
+VERSION = 2  # Raise it when these scans alone would give another result for the same files.
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,19 @@ class Keywords:
     """What the user said of the documents. `eos` is the tokenizer's own unless it was given."""
 
     text: str
-    prompt: str | None
+    prompt: tuple[str, ...]
     messages: str | None
     dialect: Dialect
     dtype: str | None
     tokenizer: Tokenizer | None
     chats: Chats | None
     eos: int | None
+    train_on: str
+    eos_first: bool | None
 
     @property
     def masked(self) -> bool:
-        return self.prompt is not None or self.messages is not None
+        return bool(self.prompt) or self.messages is not None
 
 
 class TokenMeta(NamedTuple):
@@ -53,8 +57,9 @@ class TokenMeta(NamedTuple):
     eos: int | None
     masked: bool  # There is a column `LABELLED`, and no document may be cut.
     token_files: bool  # Their scan may not have seen every id.
-    continued: int  # samples
+    continued: int  # samples that begin no document
     indexed: bool = False  # The documents also depend on `.idx` files, which are not among the inputs.
+    eos_first: bool = False
 
 
 def stretches(lengths: np.ndarray, places: np.ndarray, continues: bool) -> tuple[np.ndarray, dict[str, Column]]:
@@ -85,7 +90,7 @@ def bad_id(value: int, size: int, where: str = "") -> BadData:
 
 
 class TokenScanner(Scanner):
-    """By itself it only opens stores. A subclass's `Found.info` is a `Seen`."""
+    """Its `Found.info` is a `Seen`."""
 
     recipe = "tokens"
     extensions = None
@@ -95,36 +100,41 @@ class TokenScanner(Scanner):
         self.keywords = keywords
         self.size = keywords.tokenizer.size if keywords.tokenizer else ID_LIMIT
 
+    def for_stored_table(self) -> Scanner:
+        from raydata_loaders.kinds.tokens.text_scan import TextScanner  # It derives from this class.
+
+        return TextScanner(self.keywords)
+
     def options(self) -> dict[str, Any]:
         given = self.keywords
         return {
             "text": None if given.text == "text" else given.text,
-            "prompt": given.prompt,
+            "prompt": list(given.prompt) if len(given.prompt) > 1 else next(iter(given.prompt), None),
             "messages": given.messages,
             **given.dialect.options(),
             "dtype": given.dtype,
             "tokenizer": given.tokenizer and given.tokenizer.summary,
             "chat template": given.chats and given.chats.summary,
             "eos": given.eos,
+            **({} if given.train_on == "assistant" else {"train_on": given.train_on}),
+            **({} if given.eos_first is None else {"eos_first": given.eos_first}),
         }
 
     def identity(self) -> Any:
-        return [self.options(), self.keywords.tokenizer and self.keywords.tokenizer.exact, LONGEST, _VERSION]
+        pad = self.keywords.tokenizer and self.keywords.tokenizer.pad
+        exact = [each and each.exact for each in (self.keywords.tokenizer, self.keywords.chats)]
+        return [self.options(), exact, pad, LONGEST, VERSION]
 
-    def scan(self, piece: Piece, out: PartWriter) -> Found:
-        raise NotImplementedError
-
-    def meta(self, draft: Draft, continued: int) -> TokenMeta:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def meta(self, draft: Draft, continued: int) -> TokenMeta: ...
 
     def merge(self, draft: Draft, run: Runner) -> None:
-        pieces = [found for each in draft.found.values() for found in each]
+        pieces = [found for _, _, found in draft.pieces()]
         continued = sum(Seen(*found.info).continued for found in pieces if found.samples)
         draft.meta, draft.light = self.meta(draft, continued)._asdict(), [PLACE, CONTINUES]
         # Each piece of a table numbers its rows from 1.
-        before = [bounds([found.lines for found in each])[:-1] for each in draft.found.values()]
+        draft.arrays["rows_before"] = np.array([before for _, before, _ in draft.pieces()], np.int64)
         draft.arrays["piece_starts"] = bounds([found.samples for found in pieces])
-        draft.arrays["rows_before"] = np.concatenate(before)
 
 
 class Seen(NamedTuple):
@@ -134,3 +144,5 @@ class Seen(NamedTuple):
     texts: bool = False
     ids: bool = False
     ends: int = 0  # the end tokens that it found in a token file
+    masks: bool = False  # whether a row's own mask takes a label from a token
+    eos_first: bool = False
