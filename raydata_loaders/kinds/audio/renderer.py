@@ -11,14 +11,14 @@ import numpy as np
 
 from raydata_loaders import buffers
 from raydata_loaders.errors import BadData, LoaderError, Skipped
-from raydata_loaders.formats.utterances import SLACK_SECONDS
+from raydata_loaders.index.cache import Arrays
+from raydata_loaders.index.gather import Fetched, Gatherer, Items
+from raydata_loaders.index.reader import Request
+from raydata_loaders.kinds.audio.entries import MEL
+from raydata_loaders.kinds.audio.formats.fields import SLACK_SECONDS
+from raydata_loaders.kinds.audio.row_options import Shaping
+from raydata_loaders.kinds.audio.sounds import Cut, Sound, Sounds
 from raydata_loaders.pickling import WithoutCaches
-from raydata_loaders.sources.audio.entries import MEL
-from raydata_loaders.sources.audio.shaping import Shaping
-from raydata_loaders.sources.audio.sounds import Cut, Sound, Sounds, bulk_of
-from raydata_loaders.sources.gather import Fetched, Gatherer, Items
-from raydata_loaders.sources.reading import Request
-from raydata_loaders.store.cache import Arrays
 from raydata_loaders.transforms.crop import draw_crops
 from raydata_loaders.transforms.draws import hashes, key
 from raydata_loaders.transforms.features import Features
@@ -159,7 +159,7 @@ class Renderer(WithoutCaches):
 
     def _ready(self, request: Request, places: np.ndarray, draws: np.ndarray, out: Rendered, also: Any) -> None:
         catalog, mel = request.gather.catalog, out.outputs["mel"]
-        bulk, ids = bulk_of(catalog, request.ids[places])
+        bulk, ids = catalog.payloads(request.ids[places])
         frames = bulk.light(f"{MEL}/length", ids).astype(np.int64) - self.features.tail
         starts, lengths = np.zeros_like(frames), np.minimum(frames, self.width or frames)
         if self.shaping.len_crop is not None:

@@ -12,9 +12,9 @@ import numpy as np
 
 from raydata_loaders.errors import BadData, need
 from raydata_loaders.files.streams import Stretch, in_memory
-from raydata_loaders.formats import mp3
-from raydata_loaders.formats.flac import Flac, open_flac
-from raydata_loaders.sources.audio import ffmpeg
+from raydata_loaders.kinds.audio import ffmpeg
+from raydata_loaders.kinds.audio.formats import mp3
+from raydata_loaders.kinds.audio.formats.flac import Flac, open_flac
 
 LOSSY = (".mp3", ".ogg", ".oga", ".opus")
 _PCM = (".wave", ".sph", ".nist", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64")
@@ -26,19 +26,31 @@ MELS = (".pt", ".npy")
 
 BLOCK = 1 << 20  # No more samples than this are decoded at once.
 _SYSTEM_ERROR = 2
+# Ogg puts the centre second and the bass last. By their number, these are its channels in all other formats' order.
+_FROM_OGG = {3: [0, 2, 1], 5: [0, 2, 1, 3, 4], 6: [0, 2, 1, 5, 3, 4], 7: [0, 2, 1, 6, 5, 3, 4]}
+_FROM_OGG[8] = [0, 2, 1, 7, 5, 6, 3, 4]
 
 Blocks = Generator[np.ndarray, None, None]  # each `[samples, channels]` float32
 
 
 class Clip(NamedTuple):
-    """`samples` is the decoded length. Seeking goes `abs(run_up)` samples early, and a clip's length means no seek.
-
-    `run_up` is negative if FFmpeg decodes it.
-    """
+    """`samples` is the decoded length. Stores have these columns, so `run_up` holds both `preroll` and `by_ffmpeg`."""
 
     samples: int
     rate: int
     run_up: int
+
+    @property
+    def preroll(self) -> int:
+        """How many samples early a seek must land. The clip's length means that it is decoded from its top."""
+        return abs(self.run_up)
+
+    @property
+    def by_ffmpeg(self) -> bool:
+        return self.run_up < 0
+
+    def with_preroll(self, preroll: int) -> Clip:
+        return self._replace(run_up=-preroll if self.by_ffmpeg else preroll)
 
 
 READY = Clip(0, 0, 0)  # It is a mel already.
@@ -65,10 +77,19 @@ def sound_file(stretch: Stretch) -> Iterator[Any]:
             raise (Refused if sound is None else BadData)(problem, ffmpeg.CONVERT) from None
 
 
+def _channel_order(stretch: Stretch, sound: Any) -> list[int] | slice:
+    if sound.format != "OGG" or sound.channels not in _FROM_OGG:
+        return slice(None)
+    # Only Opus's mapping family 1 is for loudspeakers.
+    is_surround = sound.subtype != "OPUS" or stretch.get(0, 512).partition(b"OpusHead")[2][10:11] == b"\1"
+    return _FROM_OGG[sound.channels] if is_surround else slice(None)
+
+
 def _by_libsndfile(stretch: Stretch, clip: Clip, first: int, stop: int) -> Blocks:
-    if first and clip.run_up and clip.rate < mp3.LOWEST_MPEG1_RATE and stretch.get(0, 4) not in (b"OggS", b"fLaC"):
+    if first and clip.preroll and clip.rate < mp3.LOWEST_MPEG1_RATE and stretch.get(0, 4) not in (b"OggS", b"fLaC"):
         stretch = in_memory(mp3.silent_around(stretch.get(), clip.rate, first), stretch.file.name)
     with sound_file(stretch) as sound:
+        order = _channel_order(stretch, sound)
         if first:
             sound.seek(first)
         # After each read soundfile seeks to where it already is, which costs FLAC a search and upsets MP3.
@@ -81,7 +102,7 @@ def _by_libsndfile(stretch: Stretch, clip: Clip, first: int, stop: int) -> Block
                 block = sound.read(count, dtype="int16", always_2d=True) * np.float32(1 / 32768)
             else:
                 block = sound.read(count, dtype="float32", always_2d=True)
-            yield block
+            yield block[:, order]
             if len(block) < count:
                 return
 
@@ -112,8 +133,8 @@ def blocks(stretch: Stretch, clip: Clip, start: int, stop: int) -> Blocks:
         start += len(block)
     if start >= stop:
         return
-    at = max(0, start - abs(clip.run_up))
-    decoded = ffmpeg.blocks(stretch, at) if clip.run_up < 0 else _by_libsndfile(stretch, clip, at, stop)
+    at = max(0, start - clip.preroll)
+    decoded = ffmpeg.blocks(stretch, at) if clip.by_ffmpeg else _by_libsndfile(stretch, clip, at, stop)
     with contextlib.closing(decoded):
         for block in decoded:
             if at + len(block) > start:
@@ -126,7 +147,10 @@ def mixed(block: np.ndarray, channels: int) -> np.ndarray:
     """`[samples]`: the mean of the channels whose bits are set in `channels`, or of all for 0."""
     count = block.shape[1]
     if channels >> count:
-        raise BadData(f"it has no channel {channels.bit_length() - 1}, as they count from 0", "Name one that it has")
+        raise BadData(
+            f"it has no channel {channels.bit_length() - 1}, as they count from 0",
+            'Name one that it has, or pass fields={"channel": None}',
+        )
     chosen = [at for at in range(count) if not channels or channels >> at & 1]
     if len(chosen) == 1:
         return np.ascontiguousarray(block[:, chosen[0]])

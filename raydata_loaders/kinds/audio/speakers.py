@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from raydata_loaders.columns import bounds
+from raydata_loaders.columns.schema import Schema
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData, LoaderError, some
-from raydata_loaders.files.listing import File, composed
+from raydata_loaders.files.listing import STORE_MARK, File, composed
 from raydata_loaders.files.location import Location
-from raydata_loaders.files.parsing import parsing
-from raydata_loaders.files.staging import local_copy
+from raydata_loaders.files.parsers import parsing
+from raydata_loaders.files.stage import local_copy
 from raydata_loaders.files.streams import open_binary
 from raydata_loaders.formats.torch_files import TorchFile
+from raydata_loaders.index.cache import Arrays
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.index import text_column
+from raydata_loaders.index.store.manifest import read_manifest
 from raydata_loaders.options import Limits, strings
 from raydata_loaders.pickling import WithoutCaches
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.scan.index import text_column
-from raydata_loaders.sources.gather import Gatherer
-from raydata_loaders.store.cache import Arrays
 
 _AT_ONCE = 1 << 16
 
@@ -76,26 +77,18 @@ def _embedding_table(
     return np.stack([vectors.get(name, np.zeros_like(vectors[first])) for name in names])
 
 
-def strings_of(catalog: Catalog, ids: np.ndarray, columns: Sequence[str]) -> dict[str, list[str]]:
-    """Of utterances: some of the columns that hold text, such as "clip"."""
-    fetched, found = Gatherer(catalog, stage=False).fetch(ids, columns), {}
-    for name in columns:
-        data, edges = fetched.end_to_end(name).tobytes(), bounds(catalog.light(f"{name}/length", ids)).tolist()
-        found[name] = [data[start:stop].decode() for start, stop in itertools.pairwise(edges)]
-    return found
-
-
 @dataclass(frozen=True)
 class Speakers(WithoutCaches):
     """The speaker of each unit, which is a sample if the catalog is of utterances, and else a file.
 
     `fingerprint` leaves out the names, so that a flat folder of clips can be renamed. `numbering` is a digest of what
-    decides a sample's number besides its own row.
+    decides a sample's number besides its own row. `nested` says why a split cannot go by them, if so.
     """
 
     arrays: Arrays
     fingerprint: str
     numbering: str
+    nested: str | None
 
     @functools.cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
@@ -121,7 +114,7 @@ def _paths(catalog: Catalog, units: np.ndarray) -> Iterator[str]:
     if "speaker" not in catalog.about.light:
         return (catalog.index.name(number) for number in units.tolist())
     parts = (units[at : at + _AT_ONCE] for at in range(0, len(units), _AT_ONCE))
-    return (path for part in parts for path in strings_of(catalog, part, ["clip"])["clip"])
+    return (path for part in parts for path in Gatherer(catalog, stage=False).fetch(part, ["clip"]).strings("clip"))
 
 
 def _named(catalog: Catalog, units: np.ndarray, speaker: Callable[[str], str] | None) -> tuple[list[str], np.ndarray]:
@@ -141,6 +134,15 @@ def _named(catalog: Catalog, units: np.ndarray, speaker: Callable[[str], str] | 
     return list(seen), numbers
 
 
+def has_numbered_speakers(catalog: Catalog) -> bool:
+    """Whether it is the store of a Dataset from `read_audio`, whose speakers are ids already."""
+    if catalog.index.name(0) != STORE_MARK or catalog.about.prepared:
+        return False
+    columns = {field.name for field in Schema.parse(read_manifest(catalog.places.base).meta["schema"]).fields}
+    are_ids = all(re.fullmatch("0|[1-9][0-9]{0,5}", name) for name in catalog.index.tables["speakers"])
+    return are_ids and "speaker" in columns and not columns.isdisjoint({"valid", "audio_lengths", "mel_lengths"})
+
+
 def find_speakers(
     catalog: Catalog, speaker: Callable[[str], str] | None, frozen: Sequence[str] | None, embeddings: Any
 ) -> Speakers:
@@ -155,6 +157,8 @@ def find_speakers(
 
     if frozen is not None:
         names = [composed(name) for name in strings("speakers", frozen)]
+    elif speaker is None and has_numbered_speakers(catalog):
+        names = list(map(str, range(max(map(int, used)) + 1)))
     else:
         names = (speaker is None and index.tables.get("speakers")) or used
     numbers = {name: number for number, name in enumerate(names)}
@@ -174,4 +178,5 @@ def find_speakers(
     stream = [of_unit[units].astype("<i8"), arrays.get("embedding", np.zeros(0)).astype("<f4")]
     fingerprint = hashlib.sha256(b"".join(array.tobytes() for array in stream)).hexdigest()[:24]
     saved = catalog.places.cache.arrays(f"speakers-{digest(hashes)}", lambda: (arrays, []))
-    return Speakers(saved, fingerprint, digest([names, hashes["of_unit"] if speaker else None]))
+    nested = None if speaker else index.tables.get("nested speakers")
+    return Speakers(saved, fingerprint, digest([names, hashes["of_unit"] if speaker else None]), nested)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from raydata_loaders.errors import BadData
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.text import Text
-from raydata_loaders.formats.utterances import Fields, Listed, command
+from raydata_loaders.kinds.audio.formats.fields import IS_SEGMENT, Fields, Listed, command
 
 SCRIPT, SEGMENTS = "wav.scp", "segments"
 
@@ -35,13 +36,13 @@ def _table(name: str, file: File, open_text: Callable[[File], Text]) -> dict[str
     return table
 
 
-def _segment(rest: str, script: Mapping[str, str]) -> tuple[dict[str, str], int]:
+def _segment(rest: str, script: Mapping[str, str]) -> tuple[dict[str, Any], int]:
     cells = rest.split()
     if len(cells) not in (1, 3, 4) or (len(cells) == 4 and not (cells[3].isdecimal() and int(cells[3]) < 63)):
         raise BadData("it is not an utterance, a recording, a start, an end and perhaps a channel", "Mend the line")
     if cells[0] not in script:
         raise BadData(f"its recording, {cells[0]!r}, is not in {SCRIPT}", "Add it")
-    record = {"audio": script[cells[0]], **dict(zip(("start", "end"), cells[1:], strict=False))}
+    record = {"audio": script[cells[0]], IS_SEGMENT: True, **dict(zip(("start", "end"), cells[1:], strict=False))}
     return record, 1 << int(cells[3]) if len(cells) == 4 else 0
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import posixpath
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,19 +11,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata_loaders.columns import blobs, labels
+from raydata_loaders.columns.codebook import Tally, load_table, save_table
+from raydata_loaders.columns.texts import Tokenizing
 from raydata_loaders.errors import BadData, Skipped
-from raydata_loaders.formats.utterances import SLACK_SECONDS, Reach, Span
-from raydata_loaders.notices import Notice
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.scan.scanner import PartWriter
-from raydata_loaders.sources.audio.clips import clips_of
-from raydata_loaders.sources.audio.decoding import UNSEEN, Clip
-from raydata_loaders.sources.audio.entries import Chunk, load_table, place_in, save_table
-from raydata_loaders.sources.audio.scan import folder_of
-from raydata_loaders.sources.audio.sidecars import Sidecars
-from raydata_loaders.sources.audio.transcripts import Tokenizing
-from raydata_loaders.store.cache import Arrays
-from raydata_loaders.store.parts import FileRef
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.parts import FileRef
+from raydata_loaders.index.scanner import PartWriter
+from raydata_loaders.kinds.audio.clips import NamedClips
+from raydata_loaders.kinds.audio.decoder import UNSEEN, Clip
+from raydata_loaders.kinds.audio.entries import Chunk, place_in
+from raydata_loaders.kinds.audio.formats.fields import Reach, Span
+from raydata_loaders.kinds.audio.sidecars import Sidecars
+from raydata_loaders.kinds.audio.speaker_folders import speaker_folders, speaker_of
 from raydata_loaders.transforms.features import Features
 from raydata_loaders.transforms.waves import resampled_length
 
@@ -45,14 +44,12 @@ class Checked:
     ref: FileRef | None = None
     per_file: Counter[int] = field(default_factory=Counter)
     skipped: list[Skipped] = field(default_factory=list)
-    notices: list[Notice] = field(default_factory=list)
     speakers: set[str] = field(default_factory=set)
-    folders: dict[str, None] = field(default_factory=dict)  # those that name a speaker
+    folders: dict[str, bool] = field(default_factory=dict)  # as `speaker_folders` gives them
     unseen: bool = False
     is_ids: set[bool] = field(default_factory=set)
-    tokens: pa.Table | None = None
-    examples: dict[str, dict[str, tuple[str, str]]] = field(default_factory=dict)  # of each kind of label
-    classes: dict[str, set[str]] = field(default_factory=dict)
+    examples: dict[str, labels.Examples] = field(default_factory=dict)
+    tally: Tally = field(default_factory=Tally)
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ class Checker:
     """
 
     entries: Catalog
-    clips: tuple[Catalog, Arrays] | None
+    clips: NamedClips | None
     sidecars: Sidecars | None
     features: Features
     tokenizing: Tokenizing | None  # None if there are no transcripts
@@ -78,14 +75,15 @@ class Checker:
         """Each entry's id in the catalog that has its sound, and its clip."""
         if self.clips is None:
             return ids, list(map(Clip, *(table[name].to_pylist() for name in Clip._fields)))
-        catalog, numbers = self.clips[0], self.clips[1].open()["of_entry"][ids]
+        catalog = self.clips.catalog
+        numbers, clips = self.clips.of_entries(ids)
         for at in np.flatnonzero(catalog.index.arrays["sizes"][numbers] < 0).tolist():
             problem = f"its clip, {catalog.shown(numbers[at])}, is missing"
             bad[at] = BadData(problem, "Restore it, or pass root= the folder that the paths count from")
         for at, number in enumerate(numbers.tolist() if catalog.index.damaged else ()):
             if damage := catalog.index.damaged.get(number):
                 bad[at] = BadData(f"its clip, {damage.file}: {damage.reason}", damage.fix)
-        return numbers, clips_of(catalog, numbers)
+        return numbers, clips
 
     def _length(self, clip: Clip, span: Span) -> int:
         """In samples at the features' rate, or for a ready mel in frames."""
@@ -98,30 +96,26 @@ class Checker:
         return int(resampled_length(last - first, clip.rate, self.features.sample_rate))
 
     def _refusals(self, table: pa.Table) -> dict[int, BadData]:
-        bad = {}
+        bad: dict[int, BadData] = {}
         for name, classes in self.frozen.items():
-            values = table[f"label/{name}"]
-            for at in np.flatnonzero(~pc.is_in(values, pa.array(classes, values.type)).to_numpy()).tolist():
-                bad[at] = BadData(
-                    f"{name} is {values[at].as_py()!r:.60}, which labels= does not list", "Add it to labels="
-                )
+            labels.class_ids(name, table[f"label/{name}"].combine_chunks(), labels.numbered(classes), bad)
         for at in np.flatnonzero(table["transcript"].is_null().to_numpy()).tolist() if self.tokenizing else ():
             bad[at] = BadData("it has no transcript", "Add one, or pass text=False to do without any")
         return bad
 
     def _survey(self, table: pa.Table, where: Sequence[tuple[int, int]], found: Checked) -> None:
         found.speakers = set(table["speaker"].unique().to_pylist())
+        tokens, classes = [], {}
         if self.tokenizing:
             found.is_ids = set(table["is_ids"].unique().to_pylist())
-            found.tokens = self.tokenizing.count(table["transcript"].combine_chunks())
+            if self.tokenizing.builds_vocab:
+                tokens.append(self.tokenizing.split(table["transcript"].combine_chunks(), Counter()))
         for name in self.columns:
             values, kinds = table[f"label/{name}"], table[f"kind/{name}"]
-            firsts = {kind: pc.index(kinds, kind).as_py() for kind in kinds.unique().to_pylist()}
-            found.examples[name] = {
-                kind: (", ".join(self._place(*where[at])), values[at].as_py()[:60]) for kind, at in firsts.items()
-            }
-            classes = pc.is_in(kinds, pa.array(["word", "missing", "int"], kinds.type))
-            found.classes[name] = set(values.filter(classes).unique().to_pylist())
+            firsts = labels.first_of_each(values, kinds).items()
+            found.examples[name] = {kind: (", ".join(self._place(*where[at])), value) for kind, (at, value) in firsts}
+            classes[name] = values.filter(pc.is_in(kinds, pa.array(["word", "missing", "int"], kinds.type)))
+        found.tally = Tally.of(tokens, classes)
 
     def _place(self, file: int, row: int) -> tuple[str, str]:
         unit = place_in(self.entries.index.name(file), self.entries.about.meta.get("by_line", ()))
@@ -142,12 +136,16 @@ class Checker:
         spans = map(Span, *(table[name].to_pylist() for name in Span._fields))
         cells = zip(clips, spans, *(table[name].to_pylist() for name in ("clip", "channels", "speaker")), strict=True)
         # Two archives may each have a 0001.wav.
-        prefix = self.entries.index.name(chunk.file) if "blob_offset" in self.entries.about.light else ""
+        prefix = self.entries.index.name(chunk.file) if blobs.are_members(self.entries) else ""
+        in_seconds = self.clips is None or self.clips.in_seconds(chunk.file)
         kept, rows, speakers = [], [], []
+        by_folder = []
         for at, (clip, span, name, channels, speaker) in enumerate(cells):
             try:
                 if at in bad:
                     raise bad[at]
+                if clip.rate > 0 and in_seconds:
+                    span.check_duration(clip.samples / clip.rate)
                 length = self._length(clip, span)
             except BadData as error:
                 found.skipped.append(error.at(*self._place(*where[at])))
@@ -155,21 +153,18 @@ class Checker:
             is_span = span.reach >= Reach.FOR
             if span.reach == Reach.SAMPLES:
                 span = Span(span.start / clip.rate, span.stop / clip.rate, Reach.UNTIL)
-            elif not is_span and clip.rate > 0 and abs(length / self.features.sample_rate - span.stop) > SLACK_SECONDS:
-                problem = f"it says {span.stop:g} s, but the clip has {clip.samples / clip.rate:g} s and was read whole"
-                fix = 'Mend the durations, or pass fields={"duration": None}. To read a span, give each row an "offset"'
-                found.notices.append(Notice("wrong_durations", ", ".join(self._place(*where[at])), problem, fix))
             if not speaker:
-                found.folders[posixpath.dirname(name)] = None
+                by_folder.append(name)
             clip_name = hashed(prefix, name)
             own = (
                 hashed(clip_name, *map("{:.4f}".format, (span.start, span.seconds)), channels) if is_span else clip_name
             )
             kept.append(at)
-            speakers.append(speaker or folder_of(name) or _NOBODY)
+            speakers.append(speaker or speaker_of(name) or _NOBODY)
             rows.append((length, *clip, where[at][1], own, clip_name, *span))
             found.per_file[where[at][0]] += 1
             found.unseen |= clip == UNSEEN
+        found.folders = speaker_folders(by_folder)
         if kept:
             names = ("length", *Clip._fields, "row", "name", "clip_name", *Span._fields)
             fresh = {**dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True)), "bulk": bulk[kept]}

@@ -5,31 +5,41 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from zlib_ng.zlib_ng import crc32
 
-from raydata_loaders.columns import Column, Ragged, bounds
+from raydata_loaders import user_code
+from raydata_loaders.arrays import Column, Ragged, bounds
+from raydata_loaders.columns.vocab import vocab_from
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData, LoaderError
-from raydata_loaders.formats.utterances import Reach, Span
+from raydata_loaders.files.listing import STORE_MARK
+from raydata_loaders.formats import tars
+from raydata_loaders.formats.dialect import Dialect
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Fetched, Gatherer
+from raydata_loaders.index.protocols import Description, Rows, Storage
+from raydata_loaders.index.reader import BadRows, Read, Reader, Request
+from raydata_loaders.index.store.shards import Samples
+from raydata_loaders.kinds.audio.decoder import READY
+from raydata_loaders.kinds.audio.entries import AUDIO, MEL, narrowed, place_in
+from raydata_loaders.kinds.audio.formats.fields import Fields, Reach, Span
+from raydata_loaders.kinds.audio.formats.manifests import Manifest, is_kaldi
+from raydata_loaders.kinds.audio.renderer import Rendered, Renderer
+from raydata_loaders.kinds.audio.row_options import Shaping
+from raydata_loaders.kinds.audio.scan import LIGHT, light_columns
+from raydata_loaders.kinds.audio.speaker_folders import NAME_THEM
+from raydata_loaders.kinds.audio.speakers import Speakers, has_numbered_speakers
+from raydata_loaders.kinds.audio.utterances import CorpusMeta
 from raydata_loaders.plan.batching import Budget
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.sources.audio.decoding import READY
-from raydata_loaders.sources.audio.entries import AUDIO, MEL, narrowed, place_in
-from raydata_loaders.sources.audio.rendering import Rendered, Renderer
-from raydata_loaders.sources.audio.scan import LIGHT, light_columns
-from raydata_loaders.sources.audio.shaping import Shaping
-from raydata_loaders.sources.audio.speakers import Speakers, strings_of
-from raydata_loaders.sources.audio.transcripts import vocab_from
-from raydata_loaders.sources.audio.utterances import CorpusMeta
-from raydata_loaders.sources.gather import Fetched, Gatherer
-from raydata_loaders.sources.protocols import Description, Rows, Storage
-from raydata_loaders.sources.reading import BadRows, Read, Reader, Request
-from raydata_loaders.store.shards import Samples
+from raydata_loaders.plan.state import Identity, differences, earlier_records
+from raydata_loaders.transforms.draws import hashes
 from raydata_loaders.transforms.features import Features, mel_bank
-from raydata_loaders.transforms.padding import Rectangles
 
 _KEYS = {"id", "valid", "mel", "audio", "start", "length", "speed", "text"}
 _KEYS |= {"speaker", "speaker_embedding", "sample_rate"}
@@ -44,9 +54,11 @@ class AudioReader(Reader):
     """With `text`, whole utterances come with their transcripts, if the data has any."""
 
     derived = ("speakers", "vocabulary and labels")
+    lengths_keys = MappingProxyType({"mel": "length"})
 
-    def __init__(self, catalog: Catalog, speakers: Speakers, shaping: Shaping, text: bool = True) -> None:
+    def __init__(self, catalog: Catalog, speakers: Speakers, shaping: Shaping, text: bool, dialect: Dialect) -> None:
         super().__init__(catalog)
+        self._dialect = dialect
         self._speakers, self._shaping, self.meta = speakers, shaping, CorpusMeta(**catalog.about.meta)
         self.features = features = Features(**catalog.about.options["features"])
         self._text = text and self.meta.has_text and shaping.len_crop is None
@@ -102,12 +114,37 @@ class AudioReader(Reader):
     def padding(self) -> dict[str, float | None]:
         return {"mel": None}
 
+    def without_augmentation(self) -> AudioReader:
+        shaping = self._shaping
+        if not (shaping.speed or shaping.augments or shaping.masks):
+            return self
+        plain = dataclasses.replace(shaping, speed=(), augments=(), masks=())
+        return AudioReader(self.catalog, self._speakers, plain, self._text, self._dialect)
+
+    def earlier_defaults(self, saved: Identity, now: Identity) -> str:
+        found = differences(saved.stream, now.stream)
+        if "text" in now.stream and "text" not in saved.stream:
+            return " Earlier releases passed over a folder's manifest, as a glob such as folder/**/*.wav does."
+        if "speakers" in found and has_numbered_speakers(self.catalog):
+            return " Earlier releases numbered a store's speakers anew, as with speakers= their ids sorted as text."
+        if "speakers" in found and found.keys() <= {"speakers", "split", "samples"}:
+            keyword = 'speaker=lambda path: path.split("/")[-2]'
+            return f" Earlier releases took LibriSpeech's chapters for speakers, as with {keyword}."
+        advice = earlier_records(saved, now)
+        if "text" in now.stream and "data" in found and saved.files == now.files:
+            advice += ' Earlier releases kept a clip whose duration is off, as with fields={"duration": None}.'
+        return advice
+
     def id_tables(self) -> dict[str, Sequence[str]]:
         labels = self.catalog.index.tables.get("labels", {})
         tables = {"speakers": self._speakers.names, **{f"{name!r} classes": names for name, names in labels.items()}}
         if self._text:
             tables["tokens"] = self._vocab.tokens if self._vocab else [str(self.catalog.about.options.get("tokenizer"))]
         return tables
+
+    def check_split(self, by: str | None) -> None:
+        if by == "speaker" and self._speakers.nested:
+            raise LoaderError(f"{self.catalog.places.base}: {self._speakers.nested}. {NAME_THEM}.")
 
     def group_names(self, by: str) -> Sequence[str]:
         return self._speakers.names if by == "speaker" else super().group_names(by)
@@ -117,25 +154,28 @@ class AudioReader(Reader):
             return self.catalog.light("clip_name", ids)
         return self._speakers.numbers(self.catalog, ids) if by == "speaker" else super().groups(by, ids)
 
+    def keys(self, ids: np.ndarray) -> np.ndarray | None:
+        return self.catalog.light("name", ids).view(np.uint64) if self._listed else None
+
     def names(self, by: str | None, ids: np.ndarray) -> np.ndarray:
-        if self._listed and by in (None, "clip"):
-            return self.catalog.light("clip_name" if by else "name", ids).view(np.uint64)
+        if self._listed and by == "clip":
+            return self.catalog.light("clip_name", ids).view(np.uint64)
         return super().names(by, ids)
 
     def place(self, sample: int, row: int) -> dict[str, Any]:
         if not self._listed:
             return {}
         catalog, ids, found = self.catalog, np.array([sample]), dict[str, Any]()
-        strings = strings_of(catalog, ids, ["clip", *["transcript"] * self.meta.has_text])
+        fetched = Gatherer(catalog, stage=False).fetch(ids, ["clip", *["transcript"] * self.meta.has_text])
         if row := int(catalog.light("row", ids)[0]):
             unit = place_in(catalog.index.name(int(catalog.index.find(ids)[0][0])), self.meta.by_line)
-            found = {unit: row, "clip": strings["clip"][0]}
+            found = {unit: row, "clip": fetched.strings("clip")[0]}
         if catalog.bulk and "clips" in catalog.bulk.index.arrays:
             found["clip"] = catalog.bulk.shown(int(catalog.light("bulk", ids)[0]))
         span = Span(*(catalog.light(name, ids)[0].item() for name in Span._fields))
         if span.reach >= Reach.FOR:
             found |= {"offset": span.start} | ({} if math.isnan(span.seconds) else {"duration": round(span.seconds, 6)})
-        return found | ({"text": strings["transcript"][0]} if self.meta.has_text else {})
+        return found | ({"text": fetched.strings("transcript")[0]} if self.meta.has_text else {})
 
     def lengths(self, ids: np.ndarray | None, key: str | None = None) -> np.ndarray:
         """The most frames that a whole utterance's row can have."""
@@ -177,6 +217,7 @@ class AudioReader(Reader):
         out = Read({}, self._bad(ids, rendered))
         for name, padded in rendered.outputs.items():
             out.columns[name] = Column.flat(padded.values, padded.boxes.shapes(sizes, *padded.values.shape[1:]))
+            out.lengths[name] = rendered.lengths if name == "mel" else padded.filled
         first = next(iter(rendered.outputs.values()))
         out.count_padding(rendered.lengths if "mel" in out.columns else first.filled, first.boxes.widths, sizes)
         if audio := rendered.outputs.get("audio"):
@@ -185,13 +226,9 @@ class AudioReader(Reader):
         out.columns |= {name: Column.of(values) for name, values in rest.items()}
         if self._text:
             lengths = self.catalog.light("text/length", ids)
-            boxes = Rectangles.around(lengths, sizes)
-            text = np.zeros(boxes.starts[-1], np.int32)
-            fetched.copy("text", text, boxes.starts[:-1])
-            for at in out.bad:
-                text[boxes.starts[at] : boxes.starts[at + 1]] = 0
-            out.columns["text"] = Column.flat(text, boxes.shapes(sizes), "int64")
-            out.columns["text_lengths"] = Column.of(lengths, "int64")
+            counted = out.real, out.padded  # Only the sound's padding counts.
+            fetched.copy("text", *out.add_ragged("text", lengths, request, np.zeros((), np.int32), "int64"))
+            out.real, out.padded = counted
         return out
 
     def rows(self, request: Request) -> tuple[Rows, BadRows]:
@@ -209,7 +246,7 @@ class AudioReader(Reader):
         rows |= {"sample_rate": np.full(len(ids), self.features.sample_rate)} if "audio" in rows else {}
         rows |= {"start": rendered.starts, "length": rendered.lengths} if cropped else {}
         if self._text:
-            rows["text"] = Ragged(fetched.end_to_end("text").astype(np.int64), self.catalog.light("text/length", ids))
+            rows["text"] = Ragged(fetched.end_to_end("text"), self.catalog.light("text/length", ids), "int64")
         bad = self._bad(ids, rendered)
         return {**rows, **self._notes(ids, rendered), "valid": ~np.isin(np.arange(len(ids)), list(bad))}, bad
 
@@ -236,11 +273,52 @@ class AudioReader(Reader):
         frames = np.diff(bounds(self.catalog.light("frames"))[index.starts])
         sizes = 4 * frames * (self.features.hop if sound else self.meta.n_mels)
         tables, names = {**index.tables, "speakers": list(self._speakers.names)}, self._speakers.names
+        tables["nested speakers"] = self._speakers.nested
         if self._listed:
             tables["merged folders"] = None
             return Storage(sizes, tables, [sound, self.meta.encoding, self.meta.sources, self._speakers.numbering])
         speakers = [names[number] for number in self._speakers.of_unit]
         return Storage(sizes, tables, AUDIO if sound else None, speakers)
+
+    def settings(self) -> Any:
+        return [self._own_options(), user_code.fingerprint_of([self._shaping.augments, self._shaping.masks])]
+
+    def stamps(self, ids: np.ndarray, gather: Gatherer) -> np.ndarray:
+        """Other files decide the numbers of speakers, classes and tokens, and may hold transcripts and spans."""
+        catalog = self.catalog
+        columns = [catalog.light(name, ids) for name in catalog.about.light if name != "bulk"]
+        columns += self._speakers.columns(catalog, ids).values()
+        rows = np.hstack([np.ascontiguousarray(values).reshape(len(ids), -1).view(np.uint8) for values in columns])
+        stamps = np.array(list(map(crc32, rows)), np.uint64)
+        texts: Any = gather.whole(ids, ["transcript", "text"]) if self.meta.has_text else {}
+        for ragged in texts.values():
+            stamps = hashes(stamps, np.array(list(map(crc32, ragged.split()))))
+        return stamps if (of_clips := super().stamps(ids, gather)) is None else hashes(stamps, of_clips)
+
+    def dialect(self) -> Dialect | None:
+        catalog = self.catalog
+        if catalog.about.prepared or not self._listed or not catalog.light("row", np.zeros(1, np.int64))[0]:
+            return None
+        file = catalog.input(int(catalog.index.find(np.zeros(1, np.int64))[0][0]))
+        if is_kaldi(file.name) or file.name.lower().endswith(tars.ENDINGS):
+            return None
+        if file.name in self.meta.by_line:
+            return dataclasses.replace(self._dialect, format="jsonl")
+        fields = Fields(catalog.about.options.get("fields", {}), self.meta.columns)
+        return (
+            self._dialect
+            if file.name == STORE_MARK
+            else Manifest(file, {}, fields, self._dialect, catalog.limits).settled()
+        )
+
+    def record_numbers(self, ids: np.ndarray) -> np.ndarray | None:
+        return self.catalog.light("row", ids) if self._listed else None
+
+    def originals(self, ids: np.ndarray, gather: Gatherer, names: Collection[str] | None = None) -> dict[str, pa.Array]:
+        found = {"speaker": pa.array(self._speakers.names, pa.string()).take(self.groups("speaker", ids))}
+        texts = {"clip": "clip"} | ({"text": "transcript"} if self.meta.has_text else {}) if self._listed else {}
+        fetched = gather.fetch(ids, list(texts.values()))
+        return found | {name: pa.array(fetched.strings(key), pa.string()) for name, key in texts.items()}
 
     def describe(self, ids: np.ndarray) -> Description:
         classes = {"speakers": [self._speakers.names[number] for number in self.groups("speaker", ids)]}

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from raydata_loaders.errors import BadData, LoaderError
-from raydata_loaders.files.holding import held
+from raydata_loaders.errors import BadData, LoaderError, StorageError
 from raydata_loaders.files.listing import Listing, composed, list_files
+from raydata_loaders.files.prefetch import held
 from raydata_loaders.files.text import Text
-from raydata_loaders.formats.utterances import Span
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.sources.audio.decoding import Clip
-from raydata_loaders.sources.audio.entries import table_of
-from raydata_loaders.sources.audio.finding import subset
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.kinds.audio.decoder import Clip
+from raydata_loaders.kinds.audio.entries import table_of
+from raydata_loaders.kinds.audio.formats.fields import Span
 
 _SHARED = ".trans.txt"
 _OWN = (".txt", ".lab", ".normalized.txt")  # The last is LibriTTS's.
@@ -35,6 +34,8 @@ class Sidecars:
         base, index = clips.places.base, clips.index
         try:
             listing = list_files([base], _OWN)
+        except StorageError:
+            raise
         except LoaderError as error:
             raise LoaderError(f"text=True needs a {_SHARED}, .txt or .lab file beside the clips. {error}") from None
         numbers = {composed(name): at for at, name in enumerate(listing.names)}
@@ -44,7 +45,7 @@ class Sidecars:
             names = [*(stem + ending for ending in _OWN), stem.rpartition("-")[0] + _SHARED]
             of_clip[at] = next((numbers[name] for name in names if name in numbers), -1)
         used = np.unique(of_clip[of_clip >= 0])
-        return cls(subset(listing, used.tolist()), np.where(of_clip < 0, -1, np.searchsorted(used, of_clip)), encoding)
+        return cls(listing.subset(used.tolist()), np.where(of_clip < 0, -1, np.searchsorted(used, of_clip)), encoding)
 
     def _texts(self, clips: Catalog, numbers: list[int]) -> dict[int, dict[str, str] | BadData]:
         """For each file, its transcripts by the name of their clip, or its only one under ""."""

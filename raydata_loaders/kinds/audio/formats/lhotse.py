@@ -7,7 +7,7 @@ from typing import Any
 
 from raydata_loaders.errors import BadData
 from raydata_loaders.formats.records import Records
-from raydata_loaders.formats.utterances import Listed, command
+from raydata_loaders.kinds.audio.formats.fields import SLACK_SECONDS, Listed, command
 
 RECORDINGS, SUPERVISIONS = "recordings", "supervisions"
 
@@ -53,15 +53,38 @@ def _utterance(recording: Record, span: Record, *notes: Record) -> tuple[Record,
     return {**record, **fixed, "audio": path, "start": span.get("start"), "duration": span["duration"]}, channels
 
 
-def _of_cut(cut: Record) -> list[tuple[Record, int]]:
-    """A cut with several supervisions gives an utterance for each."""
-    if not cut["recording"]:
-        raise BadData(f"it is a {cut['type'] or 'cut'} with no recording of its own", _SAVE)
-    supervisions = cut[SUPERVISIONS] or [{}]
-    if len(supervisions) == 1:
-        return [_utterance(cut["recording"], cut, cut, supervisions[0])]
-    spans = [{**each, "start": cut["start"] + each["start"]} for each in supervisions]
-    return [_utterance(cut["recording"], span, cut, span) for span in spans]
+def _leaves(supervision: Record, cut: Record) -> bool:
+    start = supervision.get("start", 0)
+    return start < -SLACK_SECONDS or start + supervision.get("duration", 0) > cut["duration"] + SLACK_SECONDS
+
+
+def _cutting() -> Callable[[Record], list[tuple[Record, int]]]:
+    """A cut that holds one supervision is an utterance. In any other, each supervision is one, with its whole span.
+
+    Lhotse lists a supervision in every cut that it overlaps, and only the first of those gives it.
+    """
+    seen: dict[int, bool] = {}  # by the hash of each supervision, whether it had a cut to itself
+
+    def is_new(supervision: Record, cut: Record, alone: bool) -> bool:
+        name = supervision.get("id") or cut["start"] + supervision.get("start", 0)
+        key = hash((cut["recording"].get("id"), name, supervision.get("duration"), str(supervision.get("text"))))
+        repeated = key in seen
+        both_alone = seen.setdefault(key, alone) and alone  # A cut that is listed twice is meant to come twice.
+        return not repeated or both_alone
+
+    def utterances(cut: Record) -> list[tuple[Record, int]]:
+        if not cut["recording"]:
+            raise BadData(f"it is a {cut['type'] or 'cut'} with no recording of its own", _SAVE)
+        if not (supervisions := cut[SUPERVISIONS]):
+            return [_utterance(cut["recording"], cut, cut)]
+        alone = len(supervisions) == 1 and not _leaves(supervisions[0], cut)
+        new = [each for each in supervisions if is_new(each, cut, alone)]
+        if alone:
+            return [_utterance(cut["recording"], cut, cut, each) for each in new]
+        spans = [{**each, "start": cut["start"] + each["start"]} for each in new]
+        return [_utterance(cut["recording"], span, cut, span) for span in spans]
+
+    return utterances
 
 
 def _records(records: Records, keys: Sequence[str], start: int = 0, stop: int | None = None) -> Iterator[Listed]:
@@ -86,7 +109,7 @@ def _supervising(recordings: Records | None) -> Callable[[Record], list[tuple[Re
 
 def rows(records: Records, kind: str, recordings: Records | None, start: int, stop: int) -> Iterator[Listed]:
     keys = {"cuts": _CUT, RECORDINGS: _RECORDING, SUPERVISIONS: _SUPERVISION}[kind]
-    utterances = _supervising(recordings) if kind == SUPERVISIONS else _of_cut
+    utterances = _supervising(recordings) if kind == SUPERVISIONS else _cutting()
     for number, record, _ in _records(records, keys, start, stop):
         try:
             if isinstance(record, BadData):

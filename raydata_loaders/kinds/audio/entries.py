@@ -5,6 +5,7 @@ A sample of this scan is an entry: a row as it is listed. `utterances.py` makes 
 
 from __future__ import annotations
 
+import functools
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -14,29 +15,30 @@ import numpy as np
 import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
-from raydata_loaders.columns import Column, Ragged
+from raydata_loaders.arrays import Ragged
+from raydata_loaders.columns import blobs, labels
+from raydata_loaders.columns.codebook import save_table
 from raydata_loaders.errors import BadData, LoaderError
-from raydata_loaders.files.listing import File, composed
-from raydata_loaders.files.mapping import check_unchanged
+from raydata_loaders.files.listing import File, Listing, composed
+from raydata_loaders.files.maps import check_unchanged
 from raydata_loaders.files.streams import Stretch, in_memory
-from raydata_loaders.formats import manifests, tars
-from raydata_loaders.formats.audio_cells import Embedded
-from raydata_loaders.formats.dialect import Dialect
-from raydata_loaders.formats.manifests import Manifest
+from raydata_loaders.formats import tars
+from raydata_loaders.formats.dialect import EXTENSIONS, Dialect
 from raydata_loaders.formats.records import counted_in
-from raydata_loaders.formats.utterances import ROLES, Entry, Fields, Picker, Span
-from raydata_loaders.scan.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
-from raydata_loaders.sources.audio import decoding
-from raydata_loaders.sources.audio.decoding import UNSEEN, Clip
-from raydata_loaders.sources.audio.probing import probe
-from raydata_loaders.sources.audio.scan import VERSION, Hearing
-from raydata_loaders.sources.text import labels
-from raydata_loaders.store.cache import Cache
-from raydata_loaders.store.parts import FileRef
+from raydata_loaders.index.parts import FileRef
+from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
+from raydata_loaders.kinds.audio import decoder
+from raydata_loaders.kinds.audio.decoder import UNSEEN, Clip
+from raydata_loaders.kinds.audio.formats import manifests
+from raydata_loaders.kinds.audio.formats.cells import Embedded
+from raydata_loaders.kinds.audio.formats.fields import ROLES, Entry, Fields, Picker, Span
+from raydata_loaders.kinds.audio.formats.manifests import Manifest
+from raydata_loaders.kinds.audio.probe import Levels, check_levels, probe
+from raydata_loaders.kinds.audio.scan import VERSION, FeatureOptions
 
 FULL_SCALE = 32768
 # What holds the sound: each entry's own file, a member of its archive, or a column of the catalog.
-PATHS, MEMBERS, FILE, AUDIO, MEL = "paths", "members", "file", "audio", "mel"
+PATHS, MEMBERS, FILE, AUDIO, MEL = "paths", "members", blobs.CELL, "audio", "mel"
 
 _PIECE_BYTES = 4 << 20
 _CHUNK_ROWS = 1 << 14
@@ -75,17 +77,6 @@ def narrowed(sound: np.ndarray) -> np.ndarray:
     return whole if np.array_equal(whole, scaled) else scaled
 
 
-def save_table(out: PartWriter, table: pa.Table) -> FileRef:
-    sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
-        writer.write_table(table)
-    return out.save(sink.getvalue(), ".utterances")
-
-
-def load_table(cache: Cache, ref: FileRef) -> pa.Table:
-    return pa.ipc.open_stream(cache.file(ref).location.read()).read_all()
-
-
 def table_of(rows: Sequence[Sequence[Any]], columns: Sequence[str]) -> pa.Table:
     """Each row has `_COLUMNS`, and then the spelling and the kind of each label."""
     types = _COLUMNS | {f"{part}/{name}": pa.large_string() for name in columns for part in ("label", "kind")}
@@ -105,7 +96,7 @@ def _text(what: str, value: Any) -> str | None:
     return composed(value)
 
 
-def _waveform(cell: Embedded, rate: Any, channel: int | None) -> tuple[np.ndarray, int]:
+def _waveform(cell: Embedded, rate: Any, levels: Levels) -> tuple[np.ndarray, int]:
     values, rate = cell.value, cell.rate or rate
     if not isinstance(rate, int | float) or not 0 < rate < 1 << 24 or rate % 1:
         raise BadData(f"its waveform has the sample rate {rate!r:.20}", 'Give each row a column "sample_rate"')
@@ -115,15 +106,18 @@ def _waveform(cell: Embedded, rate: Any, channel: int | None) -> tuple[np.ndarra
     if not np.isfinite(values).all():
         raise BadData("it has samples that are NaN or infinite", "Mend it")
     by_sample = values.T if values.shape[0] < values.shape[1] else values
-    return decoding.mixed(by_sample, 0 if channel is None else 1 << channel), int(rate)
+    check_levels(by_sample, levels)
+    return decoder.mixed(by_sample, 0 if levels.channel is None else 1 << levels.channel), int(rate)
 
 
 class Collector:
     """The entries of one piece."""
 
-    def __init__(self, fields: Fields, hearing: Hearing, typed: bool, out: PartWriter) -> None:
-        self._fields, self._hearing, self._typed, self._out = fields, hearing, typed, out
-        self.pick = Picker(fields)
+    def __init__(
+        self, fields: Fields, pick: Picker, feature_options: FeatureOptions, typed: bool, out: PartWriter
+    ) -> None:
+        self._fields, self._feature_options, self._typed, self._out = fields, feature_options, typed, out
+        self._pick = pick
         self._rows, self._bulk, self._bytes = list[Sequence[Any]](), list[Any](), 0
         self._chunks, self._shapes = list[tuple[FileRef, int]](), dict[tuple[int, int], None]()
         self._holds: str | None = None
@@ -133,18 +127,16 @@ class Collector:
         def notice(kind: str, problem: str, fix: str, row: int | None = row, cases: int = 1) -> None:
             self._out.notice(kind, problem, fix, row, cases)
 
-        return probe(stretch, self._out.limits, self._hearing.channel, notice)
+        return probe(stretch, self._out.limits, self._feature_options.levels, notice)
 
     def _sound(self, entry: Entry, row: int) -> tuple[str, str, Clip, Any]:
         """What holds it, its name, its length, and what to keep of it."""
         cell, record = entry.audio, entry.record
         if isinstance(cell, tars.Member):
-            if cell.size < 0:
-                raise BadData(f"{cell.name} is a link, not a file", "Pack it again, with tar --dereference")
             assert self._out.file
             clip = self._probe(Stretch(self._out.file, cell.offset, cell.size, 1 << 14), row)
-            return MEMBERS, cell.name.encode(errors="backslashreplace").decode(), clip, (cell.offset, cell.size)
-        roles = self.pick.roles(record)
+            return MEMBERS, cell.name.encode(errors="backslashreplace").decode(), clip, cell
+        roles = self._pick.roles(record)
         if isinstance(cell, str) and "audio" in roles and "\0" not in cell:
             return PATHS, cell.strip(), UNSEEN, None
         if not isinstance(cell, Embedded):
@@ -155,11 +147,11 @@ class Collector:
         elif record.get("valid") is False:
             raise BadData("it is marked as not valid", "Filter it out")
         elif "audio" in roles:
-            sound, rate = _waveform(cell, record.get(roles.get("sample_rate", "")), self._hearing.channel)
+            sound, rate = _waveform(cell, record.get(roles.get("sample_rate", "")), self._feature_options.levels)
             holds, values = AUDIO, narrowed(sound[: record.get("audio_lengths") or None])
             clip = Clip(len(values), rate, 0)
         else:
-            holds, values = MEL, self._hearing.checked_mel(cell.value)[: record.get("mel_lengths") or None]
+            holds, values = MEL, self._feature_options.checked_mel(cell.value)[: record.get("mel_lengths") or None]
             clip, self._shapes[values.shape] = Clip(len(values), 0, 0), None
         # With no name of its own, a clip is known by its contents.
         return holds, cell.path or f"{crc32(values):08x}-{len(values)}", clip, values
@@ -193,8 +185,7 @@ class Collector:
         table, out = table_of(self._rows, self._fields.labels), self._out
         self._chunks.append((save_table(out, table), len(table)))
         if self._holds == MEMBERS:
-            offsets, sizes = np.array(self._bulk, np.int64).T
-            out.write(len(table), {"blob_offset": Column.of(offsets), "blob_size": Column.of(sizes)}, {})
+            out.write(len(table), blobs.of_members(self._bulk), {})
         elif self._holds and self._holds != PATHS:
             lengths = np.array(list(map(len, self._bulk)))
             out.write(len(table), {self._holds: Ragged(np.concatenate(self._bulk), lengths)}, {})
@@ -229,7 +220,7 @@ def chunks_of(tables: Mapping[str, Any]) -> list[Chunk]:
 
 
 class EntryScanner(Scanner):
-    """`beside` and `by_line` are as `finding.Found` has them."""
+    """`beside` and `by_line` are as `Inputs` has them."""
 
     recipe = "audio"
     extensions = (*manifests.ENDINGS, *tars.ENDINGS)
@@ -238,17 +229,24 @@ class EntryScanner(Scanner):
         self,
         fields: Fields,
         dialect: Dialect,
-        hearing: Hearing,
+        feature_options: FeatureOptions,
         beside: Mapping[str, Mapping[str, File]],
         by_line: Sequence[str],
     ) -> None:
-        self._fields, self._dialect, self._hearing = fields, dialect, hearing
+        self._fields, self._dialect, self._feature_options = fields, dialect, feature_options
         self._beside, self._by_line = beside, by_line
 
     def identity(self) -> Any:
-        hearing, beside = self._hearing, [file[1:] for files in self._beside.values() for file in files.values()]
-        mels = [hearing.bands_first, "n_mels" in hearing.given and hearing.features.n_mels, hearing.features.padded]
-        return ["entries", asdict(self._fields), self._dialect.options(), hearing.channel, mels, beside, VERSION]
+        feature_options, beside = (
+            self._feature_options,
+            [file[1:] for files in self._beside.values() for file in files.values()],
+        )
+        mels = [
+            feature_options.bands_first,
+            "n_mels" in feature_options.given and feature_options.features.n_mels,
+            feature_options.features.padded,
+        ]
+        return ["entries", asdict(self._fields), self._dialect.options(), feature_options.levels, mels, beside, VERSION]
 
     @staticmethod
     def _is_tar(name: str) -> bool:
@@ -256,6 +254,9 @@ class EntryScanner(Scanner):
 
     def _parsed_as(self, name: str) -> str:
         return manifests.as_json_lines(name) if name in self._by_line else name
+
+    def reads_in_natural_order(self, listing: Listing) -> bool:
+        return all(name.lower().endswith(EXTENSIONS) for name in listing.names)
 
     def pieces(self, name: str, size: int) -> list[tuple[int, int]]:
         if self._is_tar(name) or manifests.is_kaldi(name) or name in self._beside:
@@ -277,21 +278,25 @@ class EntryScanner(Scanner):
     def place(self, name: str, row: int) -> str:
         return f"{place_in(name, self._by_line)} {row:,}"
 
-    def _of_tar(self, piece: Piece, collector: Collector, out: PartWriter) -> Iterator[tuple[int, Entry | BadData]]:
+    def _of_tar(self, piece: Piece, out: PartWriter) -> Iterator[tuple[int, Entry | BadData]]:
         named = dict(self._fields.named)
         ending = named.pop("audio", None)
-        fields, tar, stems = Fields({**named, "audio": "audio"}, self._fields.labels), tars.Tar(piece.file), set()
+        fields, tar, stems = (
+            Fields({**named, "audio": "audio"}, self._fields.labels),
+            tars.Tar(piece.file, out.limits),
+            dict[str, str](),
+        )
         wanted, pick = [*ROLES["text"], "lab", *ROLES["speaker"], *map(str.lower, fields.required)], Picker(fields)
-        samples = tar.samples([f".{ending.lower().lstrip('.')}"] if ending else decoding.SOUNDS)
+        samples = tar.samples([f".{ending.lower().lstrip('.')}"] if ending else decoder.SOUNDS)
         if not samples:
             raise BadData(
                 "none of its members is a sound file", 'If they have another ending, pass fields={"audio": ...}'
             )
         for row, sample in enumerate(samples, 1):
-            if (stem := posixpath.splitext(sample.main.name)[0]) in stems:
-                problem = f"{sample.main.name} has the name of an earlier clip, which may so be there twice"
-                out.notice("twin_clips", problem, 'Pick one ending, as with fields={"audio": "flac"}', row)
-            stems.add(stem)
+            stem, own_ending = posixpath.splitext(sample.main.name)
+            if (first := stems.setdefault(stem, own_ending)) != own_ending:
+                problem = f"{sample.main.name} lies beside {stem}{first}, so one clip may be there twice"
+                out.notice("twin_clips", problem, f'Pick one ending, as with fields={{"audio": "{first[1:]}"}}', row)
             try:
                 record = tar.record(sample, wanted)
                 yield row, pick({"txt": record.get("lab"), **record, "audio": sample.main})
@@ -309,11 +314,11 @@ class EntryScanner(Scanner):
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         beside, is_tar = self._beside.get(piece.file.name, {}), self._is_tar(piece.file.name)
         file = piece.file._replace(name=self._parsed_as(piece.file.name))
-        manifest = Manifest(file, beside, self._fields, self._dialect, out.limits, out.notice)
-        collector = Collector(self._fields, self._hearing, not is_tar and manifest.typed, out)
-        for row, entry in (
-            self._of_tar(piece, collector, out) if is_tar else self._of_manifest(manifest, piece, collector.pick)
-        ):
+        opened = functools.partial(Manifest, file, beside, self._fields, self._dialect, out.limits)
+        manifest = opened(out.notice)
+        pick = Picker(self._fields, lambda: opened().rows(0, self.pieces(piece.file.name, file.size)[0][1]), out.notice)
+        collector = Collector(self._fields, pick, self._feature_options, not is_tar and manifest.typed, out)
+        for row, entry in self._of_tar(piece, out) if is_tar else self._of_manifest(manifest, piece, pick):
             try:
                 if isinstance(entry, BadData):
                     raise entry
@@ -327,17 +332,15 @@ class EntryScanner(Scanner):
     def merge(self, draft: Draft, run: Runner) -> None:
         chunks, has_text, first = [], False, 0
         holders, shapes = dict[str | None, int](), dict[tuple[int, int], int]()
-        for number, pieces in draft.found.items():
-            before = 0
-            for found in pieces:
-                summary = Summary(*found.info)
-                for ref, count in summary.chunks:
-                    chunks.append(Chunk(FileRef(*ref), number, first, count, before))
-                    holders.setdefault(summary.holds, number)
-                    first += count
-                for frames, width in summary.mel_shapes:
-                    shapes.setdefault((frames, width), number)
-                before, has_text = before + found.lines, has_text or summary.has_text
+        for number, before, found in draft.pieces():
+            summary = Summary(*found.info)
+            for ref, count in summary.chunks:
+                chunks.append(Chunk(FileRef(*ref), number, first, count, before))
+                holders.setdefault(summary.holds, number)
+                first += count
+            for frames, width in summary.mel_shapes:
+                shapes.setdefault((frames, width), number)
+            has_text |= summary.has_text
         (holds, one), *others = holders.items()
         for other, number in others:
             raise LoaderError(
@@ -345,11 +348,11 @@ class EntryScanner(Scanner):
                 "Pass one kind, or make a loader of each and mix() them."
             )
         widths = {width: number for (_, width), number in shapes.items()}
-        n_mels = self._hearing.refuse_mixed_widths(draft, widths) if shapes else None
-        self._hearing.review_mels(draft, shapes)
+        n_mels = self._feature_options.refuse_mixed_widths(draft, widths) if shapes else None
+        self._feature_options.review_mels(draft, shapes)
         draft.tables, draft.meta = (
             {"chunks": chunks},
             EntriesMeta(holds or PATHS, has_text, n_mels, self._by_line)._asdict(),
         )
         if holds == MEMBERS:
-            draft.light, draft.blobs = ("blob_offset", "blob_size"), True
+            blobs.declare(draft)

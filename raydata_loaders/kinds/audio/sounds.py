@@ -5,23 +5,21 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import bounds
+from raydata_loaders.arrays import bounds
+from raydata_loaders.columns import blobs
 from raydata_loaders.errors import BadData
-from raydata_loaders.files.streams import Stretch, in_memory
-from raydata_loaders.formats.utterances import SLACK_SECONDS, Reach, Span
-from raydata_loaders.scan.catalog import Catalog
-from raydata_loaders.sources import blobs
-from raydata_loaders.sources.audio.decoding import UNSEEN, Clip, Cursor, mixed
-from raydata_loaders.sources.audio.entries import AUDIO, FILE, FULL_SCALE
-from raydata_loaders.sources.audio.probing import measure
-from raydata_loaders.sources.gather import Fetched, Gatherer, Items
+from raydata_loaders.files.streams import Stretch
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Fetched, Gatherer, Items
+from raydata_loaders.kinds.audio.decoder import UNSEEN, Clip, Cursor, mixed
+from raydata_loaders.kinds.audio.entries import AUDIO, FULL_SCALE
+from raydata_loaders.kinds.audio.formats.fields import Reach, Span
+from raydata_loaders.kinds.audio.probe import Levels, Probe, listen, measure
 from raydata_loaders.transforms.waves import AT_ONCE, Wave, resampled_length, source_span
-
-T = TypeVar("T")
 
 _WHOLE = Span()
 
@@ -68,14 +66,6 @@ class _Route(NamedTuple):
         return Sound(Wave.of(wave.read(cut.low, cut.high), cut.low, wave.samples) if is_short else wave, cut)
 
 
-def _check_stated(clip: Clip, span: Span) -> None:
-    seconds = clip.samples / clip.rate
-    is_longer = span.reach == Reach.WHOLE and seconds > span.stop + SLACK_SECONDS
-    if is_longer or (span.reach <= Reach.AT_MOST and seconds < span.stop - SLACK_SECONDS):
-        problem = f"it has {seconds:g} s, and the manifest says {span.stop:g}"
-        raise BadData(problem, 'Mend the duration, or pass fields={"duration": None} to have every clip measured')
-
-
 @dataclass(frozen=True)
 class Sounds:
     """Those of the samples `ids`, each played as if it had the rate `played` `[N]`.
@@ -101,13 +91,19 @@ class Sounds:
             spans, masks = list(map(Span, *map(self._light, Span._fields))), self._light("channels")
         channel = catalog.about.options.get("channel")
 
+        def first_look(stretch: Stretch) -> Probe:
+            assert catalog.bulk
+            probe = measure(stretch, catalog.limits)
+            listen(stretch, probe, Levels(**catalog.bulk.about.options))
+            return probe
+
         def decode(at: int, stretch: Stretch) -> Sound | BadData:
             clip, span, decoded = clips[at], spans[at], None
             channels = masks[at] or (0 if channel is None else 1 << channel)
             try:
                 if clip == UNSEEN:
-                    clip, _, decoded = stretch.file.location.retry("read", lambda: measure(stretch, catalog.limits))
-                    _check_stated(clip, span)
+                    clip, _, decoded = stretch.file.location.retry("read", lambda: first_look(stretch))
+                    span.check_duration(clip.samples / clip.rate)
                 first, last = span.within(clip.samples, clip.rate)
                 route = _Route(last - first, clip.rate, self.rate, int(self.played[at]))
                 cut = self.cut(at, route.length)
@@ -119,7 +115,7 @@ class Sounds:
                 return error
 
         def is_whole(clip: Clip, span: Span) -> bool:
-            return (not self.cropped and span.reach < Reach.FOR) or abs(clip.run_up) >= clip.samples > 0
+            return (not self.cropped and span.reach < Reach.FOR) or clip.preroll >= clip.samples > 0
 
         return decode, np.array(list(map(is_whole, clips, spans)))
 
@@ -145,31 +141,17 @@ class Sounds:
     def load(self, also: Mapping[str, None]) -> tuple[Iterator[Sound | BadData], Fetched | None]:
         """Each in turn. If they lie in a store, its columns `also` are fetched with them."""
         catalog = self.gather.catalog
-        bulk, ids = bulk_of(catalog, self.ids)
-        gather = Gatherer(bulk, self.gather.stage)
+        bulk, ids = catalog.payloads(self.ids)
         if f"part/{AUDIO}" in bulk.index.arrays:
             sounds, fetched = self._of_waveforms(bulk, ids, also if bulk is catalog else {})
             return sounds, fetched if bulk is catalog else None
-        return _of_encoded(gather, ids, *self._decoding()), None
-
-
-def bulk_of(catalog: Catalog, ids: np.ndarray) -> tuple[Catalog, np.ndarray]:
-    """The catalog that has the sound or the mels of these samples, and their ids there."""
-    return (catalog.bulk, catalog.light("bulk", ids)) if catalog.bulk else (catalog, ids)
-
-
-def _of_encoded(gather: Gatherer, ids: np.ndarray, work: Callable[[int, Stretch], T], whole: np.ndarray) -> Iterator[T]:
-    """As `blobs.decoded`, also where the clips' files were cells of a table."""
-    if f"part/{FILE}" not in gather.catalog.index.arrays:
-        return blobs.decoded(gather, ids, whole, work)
-    data = gather.fetch(ids, [FILE]).end_to_end(FILE)
-    files = np.split(data, bounds(gather.catalog.light(f"{FILE}/length", ids))[1:-1])
-    return (work(at, in_memory(file, "clip")) for at, file in enumerate(files))
+        decode, whole = self._decoding()
+        return blobs.decoded(self.gather, self.ids, whole, decode), None
 
 
 def forms_of(catalog: Catalog, ids: np.ndarray) -> list[tuple[int, int]]:
     """The sample rate and the number of channels of each of these samples whose clip opens."""
-    bulk, own = bulk_of(catalog, ids)
+    bulk, _ = catalog.payloads(ids)
     if f"part/{AUDIO}" in bulk.index.arrays or not len(ids):
         return [(rate, 1) for rate in catalog.light("rate", ids).tolist()]
 
@@ -179,4 +161,4 @@ def forms_of(catalog: Catalog, ids: np.ndarray) -> list[tuple[int, int]]:
             return clip.rate, channels
         return None
 
-    return list(filter(None, _of_encoded(Gatherer(bulk, stage=False), own, form, np.zeros(len(ids), bool))))
+    return list(filter(None, blobs.decoded(Gatherer(catalog, stage=False), ids, np.zeros(len(ids), bool), form)))

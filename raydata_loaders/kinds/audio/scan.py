@@ -9,33 +9,33 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.columns import Column, Ragged, computable
+from raydata_loaders.arrays import Column, Ragged, computable
 from raydata_loaders.errors import BadData, LoaderError
-from raydata_loaders.files.listing import File, Listing, composed
-from raydata_loaders.files.parsing import parsing
-from raydata_loaders.files.staging import local_copy
+from raydata_loaders.files.listing import File
+from raydata_loaders.files.parsers import parsing
+from raydata_loaders.files.stage import local_copy
 from raydata_loaders.files.streams import Stretch, open_binary
 from raydata_loaders.formats.torch_files import TorchFile, as_column
-from raydata_loaders.notices import Notice
+from raydata_loaders.index.index import text_column
+from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
+from raydata_loaders.kinds.audio import decoder
+from raydata_loaders.kinds.audio.decoder import READY, Clip
+from raydata_loaders.kinds.audio.probe import Levels, probe
+from raydata_loaders.kinds.audio.speaker_folders import nested_speakers, speaker_folders, speaker_of
 from raydata_loaders.options import Limits
-from raydata_loaders.scan.index import text_column
-from raydata_loaders.scan.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
-from raydata_loaders.sources.audio import decoding
-from raydata_loaders.sources.audio.decoding import READY, Clip
-from raydata_loaders.sources.audio.probing import probe
 from raydata_loaders.transforms.features import Features
 from raydata_loaders.transforms.waves import resampled_length
 
 LIGHT = ("frames", *Clip._fields)
-VERSION = 3  # Raise it when the scans of audio alone would give another result for the same files.
+VERSION = 7  # Raise it when the scans of audio alone would give another result for the same files.
 
 _HEADER_BYTES = 1 << 15
-_DECODED = (*decoding.LOSSY, *decoding.UNDECODABLE)
+_DECODED = (*decoder.LOSSY, *decoder.UNDECODABLE)
 _USUAL_BANDS = (40, 64, 80, 100, 128)
 
 
 @dataclass(frozen=True)
-class Hearing:
+class FeatureOptions:
     """The keywords that decide a clip's mel. `given` has the features that the user named."""
 
     features: Features
@@ -43,13 +43,17 @@ class Hearing:
     channel: int | None = None
     bands_first: bool | None = None
 
+    @property
+    def levels(self) -> Levels:
+        return Levels(self.channel, "gain" in self.given)
+
     def options(self) -> dict[str, Any]:
         """Those with their default are left out, so that stores and states keep their form."""
         more = {"channel": self.channel, "bands_first": self.bands_first or None}
         return {"features": self.features.recorded(), **{name: v for name, v in more.items() if v is not None}}
 
     def identity(self) -> Any:
-        return [self.options(), "n_mels" in self.given, self.bands_first, VERSION]
+        return [self.options(), "n_mels" in self.given, self.bands_first, self.levels, VERSION]
 
     def checked_mel(self, mel: np.ndarray) -> np.ndarray:
         """A ready mel as `[frames, n_mels]` float32."""
@@ -70,8 +74,9 @@ class Hearing:
             raise LoaderError(f"{draft.shown(next(iter(shapes.values())))}: {problem}. Drop features=.")
         if len(shapes) == 1 and self.bands_first is None and "n_mels" not in self.given:
             ((frames, bands),) = shapes
-            if frames in _USUAL_BANDS and bands not in _USUAL_BANDS:
-                problem = f"every mel was read as {frames} frames of {bands} bands, and may be the other way round"
+            unusual = bands not in _USUAL_BANDS and (frames in _USUAL_BANDS or bands > max(frames, *_USUAL_BANDS))
+            if unusual or frames == self.features.n_mels != bands:
+                problem = f"every mel is [{frames}, {bands}], which may be {frames} frames or {frames} bands"
                 fix = "Pass bands_first=True if they are [n_mels, frames], or bands_first=False if not"
                 draft.notice("transposed_mels", draft.shown(shapes[frames, bands]), problem, fix)
 
@@ -92,10 +97,6 @@ def light_columns(frames: np.ndarray, clip: Sequence[Any]) -> dict[str, Column]:
     return {name: Column.of(np.full(len(frames), value, np.int64)) for name, value in values}
 
 
-def folder_of(name: str) -> str:
-    return composed(posixpath.basename(posixpath.dirname(name)))
-
-
 def _read_mel(file: File, limits: Limits) -> np.ndarray:
     if file.suffix == ".npy":
         with open_binary(file) as stream, parsing("a .npy file of numbers", file=file):
@@ -109,60 +110,52 @@ class ClipScanner(Scanner):
     """Probes each file, and gives its `Clip` as the `info`."""
 
     recipe = "audio"
-    extensions: Sequence[str] = (*decoding.SOUNDS, *decoding.MELS)
+    extensions: Sequence[str] = (*decoder.SOUNDS, *decoder.MELS)
 
-    def __init__(self, channel: int | None) -> None:
-        self._channel = channel
+    def __init__(self, levels: Levels) -> None:
+        self._levels = levels
 
     def identity(self) -> Any:
-        return ["clips", self._channel, VERSION]
+        return ["clips", self._levels, VERSION]
 
     def cost(self, name: str, size: int) -> int:
         lowered = name.lower()
-        return (32 << 10) + size * (4 if lowered.endswith(_DECODED) else lowered.endswith(decoding.MELS))
+        return (32 << 10) + size * (4 if lowered.endswith(_DECODED) else lowered.endswith(decoder.MELS))
 
     def reads_all(self, file: File) -> bool:
-        return file.suffix in (*_DECODED, *decoding.MELS)
+        return file.suffix in (*_DECODED, *decoder.MELS)
 
     def ahead(self, piece: Piece) -> list[tuple[int, int]]:
         return [(0, piece.file.size if self.reads_all(piece.file) else _HEADER_BYTES)]
 
     def _probe(self, file: File, out: PartWriter) -> Clip:
-        return probe(Stretch(file, ahead=_HEADER_BYTES), out.limits, self._channel, out.notice)
+        return probe(Stretch(file, ahead=_HEADER_BYTES), out.limits, self._levels, out.notice)
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         return Found(1, self._probe(piece.file, out))
 
-    def merge(self, draft: Draft, run: Runner) -> None:
-        pass
-
 
 class AudioScanner(ClipScanner):
-    """`notices` are those of the listing."""
-
-    def __init__(self, hearing: Hearing, notices: Sequence[Notice] = ()) -> None:
-        super().__init__(hearing.channel)
-        self._hearing, self._notices = hearing, notices
+    def __init__(self, feature_options: FeatureOptions) -> None:
+        super().__init__(feature_options.levels)
+        self._feature_options = feature_options
 
     def options(self) -> dict[str, Any]:
-        return self._hearing.options()
+        return self._feature_options.options()
 
     def identity(self) -> Any:
-        return self._hearing.identity()
+        return self._feature_options.identity()
 
     def contradictions(self, manifest: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-        stored, given = manifest["options"]["features"], self._hearing.features.recorded()
-        found = {name: (stored.get(name), given.get(name)) for name in self._hearing.given}
+        stored, given = manifest["options"]["features"], self._feature_options.features.recorded()
+        found = {name: (stored.get(name), given.get(name)) for name in self._feature_options.given}
         found |= {name: pair for name, pair in super().contradictions(manifest).items() if name != "features"}
         return {name: pair for name, pair in found.items() if pair[0] != pair[1]}
 
-    def review(self, listing: Listing) -> Sequence[Notice]:
-        return self._notices
-
     def scan(self, piece: Piece, out: PartWriter) -> Found:
-        features = self._hearing.features
-        if piece.file.suffix in decoding.MELS:
-            clip, mel = READY, self._hearing.checked_mel(_read_mel(piece.file, out.limits))
+        features = self._feature_options.features
+        if piece.file.suffix in decoder.MELS:
+            clip, mel = READY, self._feature_options.checked_mel(_read_mel(piece.file, out.limits))
             frames = len(mel)
         else:
             clip, mel = self._probe(piece.file, out), np.empty((0, features.n_mels), np.float32)
@@ -178,14 +171,15 @@ class AudioScanner(ClipScanner):
             widths.setdefault(width, number)
             if frames:
                 ready.setdefault((frames, width), number)
-        draft.meta = {"n_mels": self._hearing.refuse_mixed_widths(draft, widths)}
+        draft.meta = {"n_mels": self._feature_options.refuse_mixed_widths(draft, widths)}
         for number, (frames, _) in shapes.items():
             if frames and (twin := sounds.get(posixpath.splitext(names[number])[0])) is not None:
                 raise LoaderError(
                     f"{draft.shown(number)}: it lies beside {names[twin]}, so the clip would be there twice. "
                     "Pick one kind with a glob, such as folder/**/*.wav."
                 )
-        self._hearing.review_mels(draft, ready)
+        self._feature_options.review_mels(draft, ready)
         draft.light, draft.blobs = LIGHT, bool(sounds)
-        top = composed(draft.listing.base.name)
-        draft.arrays |= text_column("speaker", [folder_of(name) or top for name in names])
+        paths = [posixpath.join(draft.listing.base.path, name) for name in names]
+        draft.arrays |= text_column("speaker", list(map(speaker_of, paths)))
+        draft.tables["nested speakers"] = nested_speakers(speaker_folders(names))

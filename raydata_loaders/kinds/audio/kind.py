@@ -1,4 +1,4 @@
-"""Which files list utterances, which keywords suit a corpus, and what `inspect` says of its sound."""
+"""What `inspect` knows of sound: which files list utterances, and which keywords suit a corpus."""
 
 from __future__ import annotations
 
@@ -6,45 +6,110 @@ import contextlib
 import dataclasses
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from raydata_loaders.batches.indexed import Indexed
-from raydata_loaders.cli.advice import some_files
+from raydata_loaders.columns.schema import Schema
 from raydata_loaders.errors import BadData, LoaderError, some
 from raydata_loaders.files.listing import File, Listing, list_files
 from raydata_loaders.files.location import is_uri, resolve
-from raydata_loaders.formats import kaldi, manifests, tars
-from raydata_loaders.formats.audio_cells import Embedded
+from raydata_loaders.formats import tars
 from raydata_loaders.formats.dialect import Dialect
-from raydata_loaders.formats.manifests import Manifest
-from raydata_loaders.formats.utterances import Fields, Picker
+from raydata_loaders.index.store import manifest as stores
+from raydata_loaders.kinds import drawing
+from raydata_loaders.kinds.audio import inputs, sounds
+from raydata_loaders.kinds.audio.decoder import DECODABLE, MELS, SOUNDS, UNDECODABLE
+from raydata_loaders.kinds.audio.formats import kaldi, manifests
+from raydata_loaders.kinds.audio.formats.cells import Embedded
+from raydata_loaders.kinds.audio.formats.fields import Fields, Picker
+from raydata_loaders.kinds.audio.formats.manifests import Manifest
+from raydata_loaders.kinds.audio.reader import AudioReader
+from raydata_loaders.kinds.audio.recipe import audio_loader
+from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds.kind import Given, Guess, Kind, Shapes, some_files, with_tokenizer
 from raydata_loaders.loader import Loader, maker_of
 from raydata_loaders.options import Limits
-from raydata_loaders.sources.audio import finding, sounds
-from raydata_loaders.sources.audio.decoding import SOUNDS
-from raydata_loaders.sources.audio.reader import AudioReader
 
-if TYPE_CHECKING:
-    from raydata_loaders.cli.recognise import Guess
-
-KEYWORDS = {"len_crop", "max_frames", "features", "fields", "root", "outputs"}  # No other recipe has these.
+_KEYWORDS = {"len_crop", "max_frames", "features", "fields", "root", "outputs"}  # No other recipe has these.
 
 _CROPS = (128, 64, 32, 16, 8, 4, 2, 1)
 _FILLING = 0.9  # A crop suits if this share of the utterances fill it.
 _OPENED = 100  # clips, for their rates and channels
+_MOST_BANDS = 256  # A wider array is no mel.
 _LIKELIEST = ("train", "metadata", "validated")
+
+
+class AudioKind(Kind):
+    name = "audio"
+    loader = staticmethod(audio_loader)
+    defaults = {"len_crop": 128, "batch_size": 16}
+    endings = (*DECODABLE, *UNDECODABLE)
+    bucket_keywords = "len_crop=None, max_frames={}"
+
+    def takes_arrays(self, file: File, shapes: Shapes, given: Given) -> bool:
+        return file.suffix in MELS and list(shapes) == [""] and len(shapes[""]) == 2 and shapes[""][1] <= _MOST_BANDS
+
+    def takes_records(self, listing: Listing, given: Given) -> bool:
+        if "context_size" in given:
+            return False
+        if _KEYWORDS & set(given) or any(posixpath.basename(name) == kaldi.SCRIPT for name in listing.names):
+            return True
+        dialect = Dialect(**{field.name: given.get(field.name) for field in dataclasses.fields(Dialect)})
+        for file in some_files(listing, (*manifests.ENDINGS, tars.ENDINGS[0], kaldi.SEGMENTS)):
+            with contextlib.suppress(BadData):
+                if _names_sound(file, dialect):
+                    return True
+        return False
+
+    def takes_table_store(self, manifest: stores.Manifest, given: Given) -> bool:
+        names = {field.name for field in Schema.parse(manifest.meta["schema"]).fields}
+        return bool(
+            _KEYWORDS & set(given) or {"audio", "sample_rate"} <= names or {"audio.bytes", "audio.array"} & names
+        )
+
+    def keywords(self, advised: Given, given: Given) -> dict[str, Any]:
+        whole = {"len_crop": None} if "max_frames" in given else {}
+        return with_tokenizer(super().keywords({**advised, **whole}, given))
+
+    def inspect(self, guess: Guess, engine: str | None) -> tuple[Guess, Loader]:
+        """The fullest reading that opens, with keywords that suit it."""
+        loader = None
+        if fuller := _fuller(guess):
+            try:
+                loader, guess = fuller[0].open(engine), fuller[0]
+                guess.notes.append(fuller[1])
+            except LoaderError as error:
+                guess.notes.append(f"Only the clips were read. {error}")
+        self.fit(guess, loader or guess.open(engine))
+        return guess, guess.open(engine)
+
+    def fit(self, guess: Guess, loader: Loader) -> None:
+        """Set the guess's `len_crop`, unless it was given: none where there are transcripts, or else one that suits."""
+        reader = _reader(loader)
+        if "len_crop" not in guess.given and "max_frames" not in guess.given:
+            whole = reader.meta.has_text and guess.given.get("text") is not False
+            guess.keywords["len_crop"] = None if whole else _crop(reader.catalog.light("frames"))
+
+    def add_facts(self, found: dict[str, Any], guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+        found["sound"] = _summary(loader)
+
+    def summary_lines(self, found: Mapping[str, Any]) -> list[str]:
+        return _summary_lines(found["sound"])
+
+    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+        drawing.series(figure, loader, batch, "magma", xlabel="frame", ylabel="mel band")
 
 
 def _names_sound(file: File, dialect: Dialect) -> bool:
     """Going by its first row. A column such as "path" may name any kind of file."""
     if file.name.lower().endswith(tars.ENDINGS):
-        return tars.Tar(file).begins_with(SOUNDS)
+        return tars.Tar(file, Limits()).begins_with(SOUNDS)
     as_lines = manifests.is_json_lines(file, dialect, Limits())
     file = file._replace(name=manifests.as_json_lines(file.name)) if as_lines else file
-    manifest, pick = Manifest(file, {}, Fields(), dialect, Limits()), Picker(Fields())
+    manifest, pick = Manifest(file, {}, Fields({"text": None}), dialect, Limits()), Picker(Fields())
     if not manifest.recognised():
         return False
     if manifest.is_a_toolkits:
@@ -58,17 +123,6 @@ def _names_sound(file: File, dialect: Dialect) -> bool:
     return False
 
 
-def lists_utterances(listing: Listing, given: Mapping[str, Any]) -> bool:
-    if KEYWORDS & set(given) or any(posixpath.basename(name) == kaldi.SCRIPT for name in listing.names):
-        return True
-    dialect = Dialect(**{field.name: given.get(field.name) for field in dataclasses.fields(Dialect)})
-    for file in some_files(listing, (*manifests.ENDINGS, tars.ENDINGS[0], kaldi.SEGMENTS)):
-        with contextlib.suppress(BadData):
-            if _names_sound(file, dialect):
-                return True
-    return False
-
-
 def _reader(loader: Loader) -> AudioReader:
     batches = maker_of(loader).batches
     assert isinstance(batches, Indexed) and isinstance(batches.reader, AudioReader)
@@ -79,25 +133,17 @@ def _crop(frames: np.ndarray) -> int:
     return next(crop for crop in _CROPS if (frames >= crop).mean() >= _FILLING)
 
 
-def fit(guess: Guess, loader: Loader, given: Mapping[str, Any]) -> None:
-    """Set the guess's `len_crop`, unless it was given: none where there are transcripts, or else one that suits."""
-    reader = _reader(loader)
-    if "len_crop" not in given and "max_frames" not in given:
-        whole = reader.meta.has_text and given.get("text") is not False
-        guess.keywords["len_crop"] = None if whole else _crop(reader.catalog.light("frames"))
-
-
-def _fuller(guess: Guess, given: Mapping[str, Any]) -> tuple[Guess, str] | None:
+def _fuller(guess: Guess) -> tuple[Guess, str] | None:
     """A reading of a folder that uses its manifest or its transcripts, and a note that says so."""
     if guess.listing is None or not resolve(guess.path).is_folder():
         return None
     base, names = guess.listing.base, guess.listing.names
-    lists = [at for at, name in enumerate(names) if finding.is_list(name)]
-    found = finding.leaders(
-        finding.subset(guess.listing, finding.recognised(guess.listing, lists, Fields(), Dialect(), Limits()))
+    lists = [at for at, name in enumerate(names) if inputs.is_list(name)]
+    found = inputs.leaders(
+        guess.listing.subset(inputs.recognised(guess.listing, lists, Fields(), Dialect(), Limits()))
     ).names
     clips = {posixpath.splitext(name)[0] for name in names if name.lower().endswith(SOUNDS)}
-    if found and (clips or not any(name.lower().endswith((*finding.COLUMNAR, *tars.ENDINGS)) for name in names)):
+    if found and (clips or not any(name.lower().endswith((*inputs.COLUMNAR, *tars.ENDINGS)) for name in names)):
         name = min(found, key=lambda name: [word not in name.lower() for word in _LIKELIEST])
         folder, *query = guess.path.partition("?") if is_uri(guess.path) else [guess.path]
         path = f"{folder.rstrip('/')}/{name}{''.join(query)}"
@@ -105,26 +151,13 @@ def _fuller(guess: Guess, given: Mapping[str, Any]) -> tuple[Guess, str] | None:
         note = f"This is what {base / name} lists, not all that the folder holds.{others}"
         return dataclasses.replace(guess, path=path, listing=list_files([base / name], None)), note
     texts = {stem for stem, ending in map(posixpath.splitext, names) if ending in (".txt", ".lab")}
-    if clips and "text" not in given and (clips <= texts or any(stem.endswith(".trans") for stem in texts)):
+    if clips and "text" not in guess.given and (clips <= texts or any(stem.endswith(".trans") for stem in texts)):
         note = "text=True reads the transcripts that lie beside the clips."
         return dataclasses.replace(guess, keywords=guess.keywords | {"text": True}), note
     return None
 
 
-def inspected(guess: Guess, given: Mapping[str, Any], load: Callable[[Guess], Loader]) -> tuple[Guess, Loader]:
-    """The fullest reading that opens, with keywords that suit it."""
-    loader = None
-    if fuller := _fuller(guess, given):
-        try:
-            loader, guess = load(fuller[0]), fuller[0]
-            guess.notes.append(fuller[1])
-        except LoaderError as error:
-            guess.notes.append(f"Only the clips were read. {error}")
-    fit(guess, loader or load(guess), given)
-    return guess, load(guess)
-
-
-def summary(loader: Loader) -> dict[str, Any]:
+def _summary(loader: Loader) -> dict[str, Any]:
     reader = _reader(loader)
     catalog, features = reader.catalog, reader.features
     frames = catalog.light("frames")
@@ -149,7 +182,7 @@ def summary(loader: Loader) -> dict[str, Any]:
     return found
 
 
-def summary_lines(found: Mapping[str, Any]) -> list[str]:
+def _summary_lines(found: Mapping[str, Any]) -> list[str]:
     hours, seconds = found["hours"], found["crop"] / found["frames_a_second"]
     time = f"{hours:,.1f} hours" if hours >= 1 else f"{hours:.2g} hours ({hours * 60:.2g} minutes)"
     lines = [f"  sound      {time}, at {found['frames_a_second']:.4g} frames a second"]

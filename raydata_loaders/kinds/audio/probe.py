@@ -9,22 +9,30 @@ import numpy as np
 
 from raydata_loaders.errors import BadData, need
 from raydata_loaders.files.streams import Stretch
-from raydata_loaders.formats import mp3
-from raydata_loaders.formats.flac import open_flac
 from raydata_loaders.formats.rows import Notify
-from raydata_loaders.formats.sound_headers import ogg_is_closed, sizes_of
+from raydata_loaders.kinds.audio import ffmpeg
+from raydata_loaders.kinds.audio.decoder import BLOCK, Clip, Refused, blocks, sound_file
+from raydata_loaders.kinds.audio.formats import mp3
+from raydata_loaders.kinds.audio.formats.flac import open_flac
+from raydata_loaders.kinds.audio.formats.sound_headers import ogg_is_closed, sizes_of
 from raydata_loaders.options import Limits
-from raydata_loaders.sources.audio import ffmpeg
-from raydata_loaders.sources.audio.decoding import BLOCK, Clip, Refused, blocks, sound_file
 
 _UNKNOWN = 1 << 62  # libsndfile's length of a stream that states none
-_RUN_UPS = (16384, 65536)  # A lossy decoder needs the frames before a position to give the right samples there.
+_PREROLLS = (16384, 65536)  # A lossy decoder needs the frames before a position to give the right samples there.
 _TRIED = 2048  # the samples that are compared after a seek
 _LONG_SECONDS = 60
 _MP3_SLACK = 8 * 1152  # Info frames, and the encoder's delay and padding, are not decoded.
-_MP3_HEAD_BYTES = 1 << 14
 _STATED_SLACK_SECONDS = 0.25
 _HEARD = 4096  # the samples whose levels are looked at, in each of three places
+_LOUDEST = 16
+_SILENT_POWER = 1e-8  # Below it, an offset of a few bits in each channel may be all that there is.
+
+
+class Levels(NamedTuple):
+    """What the user has settled: the keyword `channel`, and by naming a gain, that floats may have any size."""
+
+    channel: int | None = None
+    any_peak: bool = False
 
 
 class Probe(NamedTuple):
@@ -47,7 +55,7 @@ def _check_size(samples: int, rate: int, channels: int, limits: Limits) -> None:
 
 def _decode_all(stretch: Stretch, clip: Clip, limits: Limits) -> _Decoded:
     """`clip` has the length that is expected, or `_UNKNOWN`."""
-    samples, channels, kept, marks, due = 0, 1, list[np.ndarray](), {}, _RUN_UPS[0] + 1
+    samples, channels, kept, marks, due = 0, 1, list[np.ndarray](), {}, _PREROLLS[0] + 1
     for block in blocks(stretch, clip, 0, clip.samples):
         while due + _TRIED <= samples + len(block):
             due = max(due, samples)
@@ -60,7 +68,7 @@ def _decode_all(stretch: Stretch, clip: Clip, limits: Limits) -> _Decoded:
         raise BadData("it has no sound in it", "Remove it")
     last = samples - len(tail := block[-_TRIED:])
     marks = dict(list(marks.items())[:: 1 + len(marks) // 6]) | ({last: tail} if len(tail) else {})
-    whole = Clip(samples, clip.rate, samples if clip.run_up > 0 else -samples)
+    whole = clip._replace(samples=samples).with_preroll(samples)
     return _Decoded(Probe(whole, channels, np.concatenate(kept) if kept else None), marks)
 
 
@@ -68,19 +76,19 @@ def _seeks(stretch: Stretch, clip: Clip, marks: dict[int, np.ndarray]) -> bool:
     for start, wanted in marks.items():
         span = np.concatenate([wanted[:0], *blocks(stretch, clip, start, start + len(wanted))])
         # AAC fills some bands with random noise. That matters less than decoding a long clip from its top each time.
-        loose = clip.run_up < 0 and clip.samples > _LONG_SECONDS * clip.rate
+        loose = clip.by_ffmpeg and clip.samples > _LONG_SECONDS * clip.rate
         if len(span) < len(wanted) or np.abs(span - wanted).max() > 2e-7 + loose * 0.1 * np.abs(wanted).max():
             return False
     return True
 
 
-def _with_run_up(stretch: Stretch, decoded: _Decoded) -> Probe:
-    """With the shortest run-up that gives the samples of the whole, if any does."""
+def _with_preroll(stretch: Stretch, decoded: _Decoded) -> Probe:
+    """With the shortest preroll that gives the samples of the whole, if any does."""
     whole = decoded.probe.clip
-    for run_up in _RUN_UPS:
-        clip = whole._replace(run_up=run_up if whole.run_up > 0 else -run_up)
+    for preroll in _PREROLLS:
+        clip = whole.with_preroll(preroll)
         with contextlib.suppress(BadData):
-            if whole.samples > 4 * run_up and _seeks(stretch, clip, decoded.marks):
+            if whole.samples > 4 * preroll and _seeks(stretch, clip, decoded.marks):
                 return decoded.probe._replace(clip=clip)
     return decoded.probe
 
@@ -99,6 +107,7 @@ def _by_libsndfile(stretch: Stretch, limits: Limits) -> Probe | _Decoded:
     with sound_file(stretch) as sound:
         samples, rate, channels, form = sound.frames, sound.samplerate, sound.channels, sound.format
         seekable = sound.seekable()
+        form = "MP3" if sound.subtype.startswith("MPEG") else form  # A WAV file may hold one.
     if not samples:
         raise Refused("it has no sound in it", "Remove it")
     if samples < _UNKNOWN:
@@ -123,6 +132,9 @@ def _measure(stretch: Stretch, limits: Limits) -> Probe | _Decoded:
         _check_size(flac.samples, flac.rate, flac.channels, limits)
         return Probe(Clip(flac.samples, flac.rate, 0), flac.channels)
     sizes = sizes_of(stretch)
+    if mp3.is_cut(stretch):
+        problem = "it is cut short: it has fewer bytes than its header says"
+        raise BadData(problem, "Copy it again, or if it was trimmed on purpose, encode it anew")
     if (sizes and sizes.cut) or (stretch.get(0, 4) == b"OggS" and not ogg_is_closed(stretch)):
         raise BadData("it is cut short")
     try:
@@ -139,34 +151,50 @@ def measure(stretch: Stretch, limits: Limits) -> Probe:
     return found if isinstance(found, Probe) else found.probe
 
 
-def _listen(stretch: Stretch, probe: Probe, channel: int | None, notice: Notify) -> None:
-    clip = probe.clip
-    if (heard := probe.decoded) is None:
-        starts = [clip.samples * quarter // 4 for quarter in (1, 2, 3)] if clip.run_up == 0 else [0]
-        heard = np.concatenate([b for at in starts for b in blocks(stretch, clip, at, min(clip.samples, at + _HEARD))])
-    if (peak := np.abs(heard).max()) > 16:
-        problem = f"it has values up to {peak:,.0f}, as of whole numbers, and sound in floats goes up to 1"
-        notice("loud_clips", problem, 'Save it as 16-bit, or if all clips are so, pass features={"gain": 1 / 32768}')
-    heard = heard.astype(np.float64)
-    if channel is None and np.square(heard.mean(axis=1)).mean() < 0.01 * np.square(heard).mean():
-        notice("cancelling_channels", "its channels nearly cancel each other when they are mixed", "Pass channel=0")
+def check_levels(heard: np.ndarray, levels: Levels) -> None:
+    """`heard` `[samples, channels]` is a clip, or some of it."""
+    if not levels.any_peak and (peak := np.abs(heard).max()) > _LOUDEST:
+        raise BadData(
+            f"it has values up to {peak:,.0f}, as of whole numbers, and sound in floats goes up to 1",
+            'Save it as 16-bit, or if all clips are so, pass features={"gain": 1 / 32768}',
+        )
+    if levels.channel is None and heard.shape[1] > 1:
+        power = np.square(heard, dtype=np.float64).mean()
+        mixed_power = np.square(heard.mean(axis=1), dtype=np.float64).mean()
+        if power > _SILENT_POWER and mixed_power < 0.01 * power:
+            raise BadData("its channels nearly cancel each other when they are mixed", "Pass channel=0")
 
 
-def probe(stretch: Stretch, limits: Limits, channel: int | None, notice: Notify) -> Clip:
-    """For the scan. `channel` is the keyword."""
+def listen(stretch: Stretch, probe: Probe, levels: Levels) -> None:
+    """Check the levels of a clip that may hold floats, or whose channels are to be mixed."""
+    clip, heard, sizes = probe.clip, probe.decoded, sizes_of(stretch)
+    floats = sizes and sizes.present >= 4 * clip.samples * probe.channels
+    if not floats and (probe.channels == 1 or levels.channel is not None):
+        return
+    if heard is None:
+        # Where a seek means decoding from the top, a longer stretch is heard there.
+        seeks = clip.preroll < clip.samples
+        starts = [clip.samples * quarter // 4 for quarter in (1, 2, 3)] if seeks else [0]
+        count = _HEARD if seeks else BLOCK
+        try:
+            heard = np.concatenate(
+                [b for at in starts for b in blocks(stretch, clip, at, min(clip.samples, at + count))]
+            )
+        except (BadData, ValueError):  # Damage beyond the header is for the reader to find.
+            return
+    if np.isfinite(heard).all() and heard.size:
+        check_levels(heard, levels)
+
+
+def probe(stretch: Stretch, limits: Limits, levels: Levels, notice: Notify) -> Clip:
+    """For the scan."""
     found = _measure(stretch, limits)
-    found = found if isinstance(found, Probe) else _with_run_up(stretch, found)
+    found = found if isinstance(found, Probe) else _with_preroll(stretch, found)
+    if levels.channel is not None and levels.channel >= found.channels:
+        raise BadData(f"it has no channel {levels.channel}, as they count from 0", "Pass another channel=")
+    listen(stretch, found, levels)
     sizes, flac = sizes_of(stretch), open_flac(stretch)
     if (sizes and sizes.open_ended) or (flac and not flac.samples):
-        problem = "its header has no real size, as when it was written to a pipe, so nothing shows that it is whole"
+        problem = "its header has no real size, as when it was written to a pipe, so it was read to the file's end"
         notice("streamed_clips", problem, "Save it again to give it one")
-    if mp3.stated_bytes(stretch.get(0, _MP3_HEAD_BYTES)) > 1.01 * stretch.size:
-        problem = "it has fewer bytes than its header says, so it may be cut short. What is there was read"
-        notice("short_mp3s", problem, "Copy it again, or if it was trimmed on purpose, encode it anew")
-    if channel is not None and channel >= found.channels:
-        raise BadData(f"it has no channel {channel}, as they count from 0", "Pass another channel=")
-    floats = sizes and sizes.present >= 4 * found.clip.samples * found.channels
-    if floats or (found.channels > 1 and channel is None):
-        with contextlib.suppress(BadData, ValueError):  # Damage beyond the header is for the reader to find.
-            _listen(stretch, found, channel, notice)
     return found.clip

@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import difflib
 import functools
 import itertools
 import json
 import posixpath
 import re
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from raydata_loaders.errors import BadData, some
 from raydata_loaders.files.listing import File
-from raydata_loaders.files.parsing import parsing
+from raydata_loaders.files.parsers import parsing
 from raydata_loaders.files.text import Text
-from raydata_loaders.formats import kaldi, lhotse
-from raydata_loaders.formats.audio_cells import cells
 from raydata_loaders.formats.dialect import EXTENSIONS, Dialect, ending_of
-from raydata_loaders.formats.names import find_column
+from raydata_loaders.formats.headers import TITLE_ROWS
+from raydata_loaders.formats.names import folded
+from raydata_loaders.formats.quotes import JUDGED_TOP, Evidence, marks_by_row
 from raydata_loaders.formats.records import Records, quiet
-from raydata_loaders.formats.rows import HEAD_ROWS, Batch, Notify
-from raydata_loaders.formats.utterances import Fields, Listed
+from raydata_loaders.formats.rows import HEAD_ROWS, Batch, Notify, python_values
+from raydata_loaders.kinds.audio.formats import kaldi, lhotse
+from raydata_loaders.kinds.audio.formats.cells import cells
+from raydata_loaders.kinds.audio.formats.fields import Fields, Listed
 from raydata_loaders.options import Limits
 
 ENDINGS = (*EXTENSIONS, ".scp", ".list", ".lst")
 _COMMON_VOICE_DURATIONS = "clip_durations.tsv"
-# The keys that later lines of JSON may have although the first do not
-_LATE_KEYS = ("offset", "duration", "text", "speaker")
+_UNSETTLED = ["audio", "column 2", "column 3"]  # a list in which either may be the transcript
 _LENGTHS = ("audio_lengths", "mel_lengths", "valid")
 
 
@@ -36,12 +39,21 @@ def is_kaldi(name: str) -> bool:
     return name.lower().endswith(".scp") or posixpath.basename(name) == kaldi.SEGMENTS
 
 
+def _first_record(file: File, dialect: Dialect, limits: Limits) -> dict[str, Any]:
+    """Empty unless the first line is a JSON object."""
+    with contextlib.suppress(BadData, ValueError, RecursionError, StopIteration):
+        first = json.loads(next(filter(str.strip, Text(file, dialect.encoding, limits).lines())))
+        return first if isinstance(first, dict) else {}
+    return {}
+
+
 def is_json_lines(file: File, dialect: Dialect, limits: Limits) -> bool:
     """Whether a file that is called .json has a record on each line, as NeMo's have."""
-    with contextlib.suppress(BadData, ValueError, RecursionError, StopIteration):
-        first = json.loads(next(Text(file, dialect.encoding, limits).blocks()).lstrip().partition("\n")[0])
-        return isinstance(first, dict) and any(isinstance(value, str) for value in first.values())
-    return False
+    return any(isinstance(value, str) for value in _first_record(file, dialect, limits).values())
+
+
+def is_lhotses(file: File, dialect: Dialect, limits: Limits) -> bool:
+    return lhotse.kind_of(list(_first_record(file, dialect, limits))) is not None
 
 
 def as_json_lines(name: str) -> str:
@@ -76,16 +88,11 @@ def _list_names(rows: Sequence[Sequence[str]]) -> list[str] | None:
     for at in (1, 2) if len(rows[0]) == 3 else ():
         if all(row[at].strip().isdigit() for row in full):
             return ["audio", "speaker", "text"] if at == 1 else ["audio", "text", "speaker"]
-    alike = any(row[1] == row[2] for row in full)
-    return ["audio", "original", "text"] if len(rows[0]) == 3 and (alike or not paths) else None
-
-
-def _quoting(rows: Sequence[Sequence[str]], is_list: bool) -> bool | None:
-    """Common Voice and the lists wrap no field, and have quotation marks of their own, unless saved again as CSV."""
-    if all(cell.startswith('"') for cell in rows[0]):
-        return True
-    doubled = any(cell.startswith('"') and '""' in cell for row in rows for cell in row)
-    return False if (is_list or "client_id" in rows[0]) and not doubled else None
+    if len(rows[0]) > 3 or (paths and not any(row[1] == row[2] for row in full)):
+        return None
+    pairs = ((row[1][:100].casefold(), row[2][:100].casefold()) for row in full[:20])
+    likeness = statistics.mean(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+    return ["audio", "original", "text"] if likeness > 0.5 else _UNSETTLED
 
 
 class Manifest:
@@ -104,14 +111,28 @@ class Manifest:
         self._limits, self._notice = limits, notice
 
     def _text(self, file: File) -> Text:
-        return Text(file, self._dialect.encoding, self._limits)
+        return Text(file, self._dialect.encoding, self._limits, self._dialect.for_stray_cr)
 
-    def _settled(self) -> Dialect:
+    def _title_lines(self) -> int:
+        """How many lines stand above a header, as in any table. A title has fewer cells, or a blank line after it."""
+        above: list[int] = []
+        for line in itertools.islice(self._text(self._file).lines(), HEAD_ROWS):
+            row = [name for cell in re.split("[,;|\t]", line) if (name := cell.strip('" '))]
+            is_below_title = len(row) > max(above, default=0) or above[-1:] == [0]
+            if is_below_title and len(set(map(folded, row))) == len(row) > 1 and self._fields.names_audio(row):
+                return len(above)
+            above.append(len(row))
+            if sum(map(bool, above)) > TITLE_ROWS + 1:
+                break
+        return 0
+
+    def settled(self) -> Dialect:
         """The user's dialect, with what the first lines show."""
         dialect = self._dialect
         if dialect.format_of(self._file.name) not in ("txt", "csv", "tsv"):
             return dialect
-        lines = list(itertools.islice(filter(str.strip, self._text(self._file).lines()), HEAD_ROWS)) or [""]
+        below_title = itertools.islice(self._text(self._file).lines(), self._title_lines(), None)
+        lines = list(itertools.islice(filter(str.strip, below_title), HEAD_ROWS)) or [""]
         mark = dialect.delimiter or next((mark for mark in "|\t" if mark in lines[0]), None)
         rows = [line.split(mark) if mark else [line] for line in lines]
         headed = self._fields.names_audio(
@@ -120,13 +141,18 @@ class Manifest:
         if mark is None and (headed or dialect.format_of(self._file.name) == "csv"):
             return dataclasses.replace(dialect, format="csv")
         names = dialect.names or (None if headed else _list_names(rows))
-        quoting = _quoting(rows, mark == "|" and not headed) if dialect.quoting is None else dialect.quoting
+        quoting = dialect.quoting
+        if quoting is None and mark == "|" and not headed:  # Lists wrap no field, unless they were saved again as CSV.
+            marks = marks_by_row(self._text(self._file).lines(), mark, len(names or ()), JUDGED_TOP)
+            quoting = None if Evidence(lines, marks).quoted else False
         form = dialect.format_of(self._file.name) if mark not in ("|", None) else "tsv"
-        return Dialect(names, dialect.encoding, mark or "|", quoting, "tsv" if form == "txt" else form)
+        return Dialect(
+            names, dialect.encoding, mark or "|", quoting, "tsv" if form == "txt" else form, dialect.stray_cr
+        )
 
     @functools.cached_property
     def _records(self) -> Records:
-        return Records(self._file, self._settled(), self._limits, self._notice)
+        return Records(self._file, self.settled(), self._limits, self._notice)
 
     @functools.cached_property
     def _header(self) -> list[str]:
@@ -179,15 +205,15 @@ class Manifest:
     def _of_batch(self, batch: Batch) -> Iterator[Listed]:
         names, heavy = batch.columns.schema.names, {*self._fields.candidates("audio"), *self._fields.candidates("mel")}
         columns = [
-            cells(column, field) if field.name in heavy else column.to_pylist()
+            cells(column, field) if field.name in heavy else python_values(column)
             for column, field in zip(batch.columns.columns, batch.columns.schema, strict=True)
         ]
         for number, *values in zip(batch.numbers.tolist(), *columns, strict=True):
             yield Listed(number, dict(zip(names, values, strict=True)))
 
     def _of_table(self, start: int, stop: int) -> Iterator[Listed]:
-        late = [key for key in _LATE_KEYS if self._is_json and find_column(key, self._header) is None]
-        names, required = self._fields.among([*self._header, *late]), self._fields.required
+        names = self._fields.among(self._records.all_columns(start, stop))
+        required = self._fields.required
         optional = [name for name in names if name not in required]
         optional += [name for name in _LENGTHS if name in self._header and name not in names]
         for block in self._records.blocks(required, start, stop, optional):
@@ -219,6 +245,9 @@ class Manifest:
         other = next(iter(self._beside.values()), None)
         if not self._header or not self._file.size:
             return iter(())
+        if self._header == _UNSETTLED and "text" not in self._fields.named:
+            problem = "its third column is no normalised form of its second, so either may be the transcript"
+            raise BadData(problem, 'Say which, as with names=["audio", "text", "speaker"]')
         if self._is_json and (kind := lhotse.kind_of(self._header)) and not self._fields.names_audio(self._header):
             return lhotse.rows(self._records, kind, other and Records(other, Dialect(), self._limits), start, stop)
         if not self._fields.names_audio(self._header):

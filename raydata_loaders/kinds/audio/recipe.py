@@ -8,21 +8,30 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from typing_extensions import Unpack
 
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.selection import Selection
+from raydata_loaders.columns.vocab import Vocab
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.listing import Paths
 from raydata_loaders.files.location import resolve_output
+from raydata_loaders.formats.dialect import Dialect, DialectKeywords
+from raydata_loaders.kinds.audio.catalog import corpus_of, open_audio
+from raydata_loaders.kinds.audio.reader import AudioReader
+from raydata_loaders.kinds.audio.row_options import Shaping
+from raydata_loaders.kinds.audio.speakers import find_speakers, load_embeddings
 from raydata_loaders.loader import Loader
-from raydata_loaders.options import Options, shared, shared_by_datasets, whole
-from raydata_loaders.recipes.audio_files import corpus_of, open_audio
+from raydata_loaders.options import (
+    LoaderKeywords,
+    Options,
+    ReaderKeywords,
+    keywords_of,
+    shared,
+    shared_by_datasets,
+    whole,
+)
 from raydata_loaders.recipes.routes import _selection
-from raydata_loaders.sources.audio.reader import AudioReader
-from raydata_loaders.sources.audio.shaping import Shaping
-from raydata_loaders.sources.audio.speakers import find_speakers, load_embeddings
-from raydata_loaders.sources.audio.utterances import Corpus
-from raydata_loaders.sources.text.vocab import Vocab
 from raydata_loaders.transforms.features import Given
 from raydata_loaders.transforms.normalize import Normalize
 
@@ -33,19 +42,60 @@ Embeddings = Mapping[str, Any] | str | os.PathLike[str]
 Speaker = str | Callable[[str], str]
 Names = str | Sequence[str]
 
-_OF_FILES = ("labels", "fields", "channel", "bands_first", "names", "encoding", "delimiter", "quoting", "format")
+
+class CorpusKeywords(DialectKeywords, total=False):
+    """How the files are read."""
+
+    text: str | bool | None
+    tokenizer: Any
+    vocab: Vocab | str | os.PathLike[str] | None
+    columns: Names
+    labels: Mapping[str, Sequence[str]] | None
+    fields: Mapping[str, str | None] | None
+    channel: int | None
+    bands_first: bool | None
 
 
-def _open(
-    paths: Paths, corpus: Corpus, root: Any, speaker: Any, speakers: Any, embeddings: Any, options: Options
-) -> tuple[Any, ...]:
+class AudioKeywords(CorpusKeywords, total=False):
+    features: Given
+    root: str | os.PathLike[str] | None
+    speaker: Speaker | None
+    speakers: Sequence[str] | None
+    speaker_embeddings: Embeddings | None
+    speed: float | Sequence[float] | None
+    augment: Any
+    min_seconds: float | None
+    max_seconds: float | None
+
+
+class AudioLoaderKeywords(AudioKeywords, LoaderKeywords):
+    pass
+
+
+class AudioReaderKeywords(AudioKeywords, ReaderKeywords):
+    pass
+
+
+def _open(paths: Paths | Mapping[str, Any], keywords: AudioKeywords, options: Options) -> tuple[Any, ...]:
     """The catalog and its speakers."""
+    speaker = keywords.get("speaker")
+    corpus = corpus_of(keywords.get("features"), speaker, **keywords_of(CorpusKeywords, keywords))
+    embeddings = keywords.get("speaker_embeddings")
     exclude = []
     if isinstance(embeddings, str | os.PathLike):
         location = resolve_output(embeddings, options.filesystem)
         embeddings, exclude = load_embeddings(location, options.limits), [location.path]
-    catalog = open_audio(paths, corpus, root, speaker is None, options, exclude)
-    return catalog, find_speakers(catalog, speaker if callable(speaker) else None, speakers, embeddings)
+    catalog = open_audio(paths, corpus, keywords.get("root"), speaker is None, options, exclude)
+    return catalog, find_speakers(catalog, speaker if callable(speaker) else None, keywords.get("speakers"), embeddings)
+
+
+def _shaping(
+    len_crop: Any, max_frames: Any, normalize: Normalize, outputs: Names, keywords: AudioKeywords, sync_buckets: int = 1
+) -> Shaping:
+    speed = keywords.get("speed")
+    augment = keywords.get("augment")
+    seconds = (keywords.get("min_seconds"), keywords.get("max_seconds"))
+    return Shaping.checked(len_crop, max_frames, normalize, outputs, speed, augment, seconds, sync_buckets)
 
 
 def _kept(selection: Selection, shaping: Shaping) -> Selection:
@@ -79,29 +129,16 @@ def _kept(selection: Selection, shaping: Shaping) -> Selection:
 
 
 def audio_loader(
-    paths: Paths,
+    paths: Paths | Mapping[str, Any],
     len_crop: int | None = None,
     batch_size: int = 16,
-    speaker_embeddings: Embeddings | None = None,
+    *,
     scale: Any = None,
     shift: Any = None,
-    speaker: Speaker | None = None,
-    speakers: Sequence[str] | None = None,
     max_frames: int | None = None,
-    features: Given = None,
-    *,
-    root: str | os.PathLike[str] | None = None,
-    text: str | bool | None = None,
-    tokenizer: Any = None,
-    vocab: Vocab | str | os.PathLike[str] | None = None,
-    columns: Names = (),
     outputs: Names = ("mel",),
-    speed: float | Sequence[float] | None = None,
-    augment: Any = None,
-    min_seconds: float | None = None,
-    max_seconds: float | None = None,
     sync_buckets: int = 1,
-    **options: Any,
+    **keywords: Unpack[AudioLoaderKeywords],
 ) -> Loader:
     """Utterances or random crops of them, from clips, manifests, tars or tables. Only a row's own span is decoded.
 
@@ -116,36 +153,19 @@ def audio_loader(
     `fields`, `labels`, `channel`, `bands_first`, `names`, `encoding`, `delimiter`, `quoting` and `format` say how to
     read the files: see docs/speech.md. See `Loader` for the shared keywords.
     """
-    of_files = {name: options.pop(name) for name in _OF_FILES if name in options}
-    chosen = shared(options, batch_size=whole("batch_size", batch_size))
-    seconds = (min_seconds, max_seconds)
-    shaping = Shaping.checked(
-        len_crop, max_frames, Normalize(scale, shift), outputs, speed, augment, seconds, sync_buckets
-    )
-    corpus = corpus_of(features, speaker, text=text, tokenizer=tokenizer, vocab=vocab, columns=columns, **of_files)
-    catalog, who = _open(paths, corpus, root, speaker, speakers, speaker_embeddings, chosen)
-    return Loader(Indexed(_kept(Selection(AudioReader(catalog, who, shaping, text is not False)), shaping), chosen))
+    chosen = shared(keywords, AudioLoaderKeywords, batch_size=whole("batch_size", batch_size))
+    shaping = _shaping(len_crop, max_frames, Normalize(scale, shift), outputs, keywords, sync_buckets)
+    catalog, who = _open(paths, keywords, chosen)
+    reader = AudioReader(catalog, who, shaping, keywords.get("text") is not False, Dialect.among(keywords))
+    return Loader(Indexed(_kept(Selection(reader), shaping), chosen))
 
 
 def read_audio(
-    paths: Paths,
-    speaker_embeddings: Embeddings | None = None,
-    speaker: Speaker | None = None,
-    speakers: Sequence[str] | None = None,
-    features: Given = None,
+    paths: Paths | Mapping[str, Any],
     *,
     len_crop: int | None = None,
-    root: str | os.PathLike[str] | None = None,
-    text: str | bool | None = None,
-    tokenizer: Any = None,
-    vocab: Vocab | str | os.PathLike[str] | None = None,
-    columns: Names = (),
     outputs: Names | None = None,
-    speed: float | Sequence[float] | None = None,
-    augment: Any = None,
-    min_seconds: float | None = None,
-    max_seconds: float | None = None,
-    **options: Any,
+    **keywords: Unpack[AudioReaderKeywords],
 ) -> Dataset:
     """A Dataset with a row for each utterance: `id`, `valid`, `speaker`, and any `text`, `text_lengths` and `columns`.
 
@@ -154,15 +174,12 @@ def read_audio(
     With `len_crop` only a crop is decoded, and the row has a loader's `mel`, `start` and `length`. The other keywords
     are those of `audio_loader`.
     """
-    of_files = {name: options.pop(name) for name in _OF_FILES if name in options}
-    chosen = shared_by_datasets(options)
-    seconds, likely = (min_seconds, max_seconds), "mel" if outputs is None else outputs
-    shaping = Shaping.checked(len_crop, None, Normalize(), likely, speed, augment, seconds)
-    corpus = corpus_of(features, speaker, text=text, tokenizer=tokenizer, vocab=vocab, columns=columns, **of_files)
-    catalog, who = _open(paths, corpus, root, speaker, speakers, speaker_embeddings, chosen)
+    chosen = shared_by_datasets(keywords, AudioReaderKeywords)
+    shaping = _shaping(len_crop, None, Normalize(), "mel" if outputs is None else outputs, keywords)
+    catalog, who = _open(paths, keywords, chosen)
     if outputs is None and len_crop is None and not shaping.masks and catalog.light("rate").all():
         shaping = dataclasses.replace(shaping, outputs=("audio",))
-    reader = AudioReader(catalog, who, shaping, text is not False)
+    reader = AudioReader(catalog, who, shaping, keywords.get("text") is not False, Dialect.among(keywords))
     from raydata_loaders.datasets.reading import dataset_of  # Ray Data takes a second to import.
 
     return dataset_of(_kept(_selection(reader, chosen.subset), shaping), dataclasses.replace(chosen, subset=None))

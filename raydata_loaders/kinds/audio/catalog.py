@@ -1,0 +1,179 @@
+"""From a user's paths and keywords to the catalog of some audio."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from raydata_loaders.columns.in_memory import is_in_memory, spill_table
+from raydata_loaders.columns.labels import listed, lookalikes
+from raydata_loaders.columns.texts import Tokenizing
+from raydata_loaders.errors import LoaderError
+from raydata_loaders.files.listing import Paths, resolve_all
+from raydata_loaders.files.location import Location, resolve
+from raydata_loaders.formats import tars
+from raydata_loaders.formats.dialect import Dialect
+from raydata_loaders.formats.held_out import refuse_held_out
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.store.manifest import is_store, read_manifest
+from raydata_loaders.kinds.audio import inputs
+from raydata_loaders.kinds.audio.clips import open_clips
+from raydata_loaders.kinds.audio.entries import PATHS, EntriesMeta, EntryScanner
+from raydata_loaders.kinds.audio.formats.fields import ROLES, Fields
+from raydata_loaders.kinds.audio.scan import AudioScanner, FeatureOptions
+from raydata_loaders.kinds.audio.sidecars import Sidecars
+from raydata_loaders.kinds.audio.speaker_folders import NAME_THEM
+from raydata_loaders.kinds.audio.utterances import Corpus, StoreOpener, open_utterances
+from raydata_loaders.notices import Notice, refuse_doubts
+from raydata_loaders.options import Options, one_of, refuse_unknown, strings, whole
+from raydata_loaders.runtime.calls import runner
+from raydata_loaders.runtime.opening import scan
+from raydata_loaders.transforms.features import Given, as_dict, features_of
+
+_NAMED_BY_FIELDS = tuple(role for role in ROLES if role not in ("text", "speaker", "stop"))
+
+
+def _fields(fields: Any, text: Any, speaker: Any, columns: Any) -> Fields:
+    if not isinstance(fields, Mapping | None):
+        raise TypeError(f'fields must be a dict such as {{"audio": "noisy_wav"}}, not {fields!r}')
+    named = dict(fields or {})
+    refuse_unknown("key of fields", named, _NAMED_BY_FIELDS)
+    strings("fields", [name for name in named.values() if name is not None])
+    if not isinstance(text, str | bool | None):
+        raise TypeError(f"text must be the name of a column, True or False, not {text!r}")
+    if not (isinstance(speaker, str | None) or callable(speaker)):
+        raise TypeError(f"speaker must be the name of a column, or a function from a path to a name, not {speaker!r}")
+    named |= {"text": text or None} if text is False or isinstance(text, str) else {}
+    named |= {"speaker": speaker} if isinstance(speaker, str) else {}
+    return Fields(named, tuple(dict.fromkeys(strings("columns", columns))))
+
+
+def corpus_of(
+    features: Given,
+    speaker: Any,
+    *,
+    text: Any = None,
+    tokenizer: Any = None,
+    vocab: Any = None,
+    columns: Any = (),
+    labels: Any = None,
+    fields: Any = None,
+    channel: Any = None,
+    bands_first: Any = None,
+    **dialect: Any,
+) -> Corpus:
+    one_of("bands_first", bands_first, (None, True, False))
+    if channel is not None and whole("channel", channel, 0) > 62:
+        raise LoaderError(f"channel={channel} is too large. Channels count from 0 to 62.")
+    feature_options = FeatureOptions(
+        features_of(features), tuple(as_dict(features)), channel and int(channel), bands_first
+    )
+    asked = _fields(fields, text, speaker, columns)
+    tables = listed(labels, asked.labels)
+    tokenizing = Tokenizing.checked(tokenizer, vocab, transcripts=True)
+    wanted = None if text is None and tokenizer is None and vocab is None else text is not False
+    return Corpus(feature_options, asked, Dialect(**dialect), wanted, tokenizing, tables)
+
+
+def _of_clips(found: inputs.Inputs, corpus: Corpus, by_folder: bool, options: Options) -> Catalog:
+    refuse_doubts(inputs.review(found, by_folder))
+    if names := [*corpus.fields.required, *corpus.labels]:
+        raise LoaderError(
+            f"{found.listing.base}: it was read as clips, which have no column {names[0]!r}. Pass the path of a "
+            "manifest, or text=True for transcripts that lie beside the clips."
+        )
+    clips = scan(AudioScanner(corpus.feature_options), found.listing, options)
+    if not corpus.text:
+        return clips
+    with runner(options) as run:
+        return open_utterances(clips, None, Sidecars.find(clips, corpus.dialect.encoding), corpus, options, run)
+
+
+def _of_lists(
+    scanner: EntryScanner, paths: Any, corpus: Corpus, root: Any, by_folder: bool, options: Options
+) -> Catalog:
+    if unasked := set(corpus.labels).difference(corpus.fields.labels):
+        raise LoaderError(f"labels= has {unasked.pop()!r}. Add it to columns=.")
+    entries = scan(scanner, paths, options)
+    with runner(options) as run:
+        clips = None
+        if EntriesMeta(**entries.about.meta).holds == PATHS:
+            folder = None if root is None else resolve(root, options.filesystem)
+            clips = open_clips(entries, folder, corpus.feature_options.levels, options, run)
+        catalog = open_utterances(entries, clips, None, corpus, options, run)
+    if by_folder and (merged := catalog.index.tables["merged folders"]):
+        refuse_doubts([Notice("merged_speakers", catalog.shown(0), merged, NAME_THEM)])
+    if by_folder and (alike := lookalikes(catalog.index.tables["speakers"])):
+        problem = f"it has {' and '.join(map(repr, alike))} as separate speakers"
+        fix = "Spell them one way or, if they differ, name their column or a function with speaker="
+        refuse_doubts([Notice("lookalike_speakers", catalog.shown(0), problem, fix)])
+    return catalog
+
+
+def _of_manifest_among_clips(
+    found: inputs.Inputs, corpus: Corpus, root: Any, by_folder: bool, options: Options
+) -> Catalog | None:
+    """A folder with one manifest that names all its clips, as LJSpeech is shipped, stands for that manifest."""
+    if len(found.unused) != 1 or found.unused[0].lower().endswith(tars.ENDINGS):
+        return None
+    base = found.listing.base
+    try:
+        catalog = _of_files([base / found.unused[0]], corpus, root, by_folder, options, ())
+    except LoaderError as error:
+        raise LoaderError(f"{error} For the clips alone, pass {inputs.clip_globs(found.listing)}.") from error
+    assert catalog.bulk
+    named = {(catalog.bulk.places.base / name).path for name in catalog.bulk.index.names()}
+    return catalog if all((base / name).path in named for name in found.listing.names) else None
+
+
+def _of_files(
+    roots: Sequence[Location], corpus: Corpus, root: Any, by_folder: bool, options: Options, exclude: Collection[str]
+) -> Catalog:
+    found = inputs.find(roots, exclude, corpus.fields, corpus.dialect, options.limits)
+    refuse_held_out(roots, found.listing.base, [*found.listing.names, *(found.unused if found.has_clips else ())])
+    if found.has_clips:
+        by_manifest = _of_manifest_among_clips(found, corpus, root, by_folder, options)
+        return by_manifest or _of_clips(found, corpus, by_folder, options)
+    scanner = EntryScanner(corpus.fields, corpus.dialect, corpus.feature_options, found.beside, found.by_line)
+    catalog = _of_lists(scanner, found.listing, corpus, root, by_folder, options)
+    if found.unused and corpus.text is not False and not catalog.about.meta["has_text"]:
+        raise LoaderError(
+            f"{roots[0]}: its tars have no transcripts, and the manifest {found.unused[0]} cannot name clips that are "
+            f"in a tar. Unpack them and pass the manifest, or for the clips alone {inputs.clip_globs(found.listing)}."
+        )
+    return catalog
+
+
+def open_audio(
+    paths: Paths | Mapping[str, Any],
+    corpus: Corpus,
+    root: str | os.PathLike[str] | None,
+    by_folder: bool,
+    options: Options,
+    exclude: Collection[str] = (),
+) -> Catalog:
+    """`by_folder` says that a clip's folder names its speaker, unless a manifest does."""
+    of_table = EntryScanner(corpus.fields, corpus.dialect, corpus.feature_options, {}, ())
+    if is_in_memory(paths):
+        where = "The table"
+        listing = spill_table(paths, None, options)
+        catalog = _of_lists(of_table, listing, corpus, root or os.getcwd(), by_folder, options)
+    else:
+        given = paths if isinstance(paths, str | bytes | os.PathLike) or not hasattr(paths, "__iter__") else list(paths)
+        roots = resolve_all(given, options.filesystem)
+        where = str(roots[0])
+        store = next(
+            (each for each in roots if not each.name.lower().endswith(inputs.ENDINGS) and is_store(each)), None
+        )
+        if store and read_manifest(store).recipe == "table":
+            catalog = _of_lists(of_table, given, corpus, root, by_folder, options)
+        elif store:
+            catalog = scan(StoreOpener(corpus), given, options)
+        else:
+            catalog = _of_files(roots, corpus, root, by_folder, options, exclude)
+    if corpus.text and not catalog.about.meta.get("has_text"):
+        raise LoaderError(
+            f"{where}: it has no transcripts. Name their column with text=, or drop the keywords for them."
+        )
+    return catalog

@@ -1,0 +1,1 @@
+"""The manifests of speech corpora, and the headers and frames of sound files."""
