@@ -11,27 +11,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import Coding, Column, Ragged, bounds
+from raydata_loaders.arrays import Coding, Column, Ragged, bounds
 from raydata_loaders.errors import BadData, LoaderError, some
 from raydata_loaders.files.listing import File
-from raydata_loaders.formats import array_files
-from raydata_loaders.formats.nwb import open_nwb
-from raydata_loaders.options import strings
-from raydata_loaders.scan.scanner import PART_BYTES, Draft, Found, PartWriter, Piece, Runner, Scanner
-from raydata_loaders.sources.sessions.spikes import Binning, SpikeTrials
-from raydata_loaders.sources.sessions.trials import AXES, Axes, Trials, choose, trials_of
-from raydata_loaders.store.parts import FileRef, Span, Stored
+from raydata_loaders.index.linked import stats_now
+from raydata_loaders.index.parts import FileRef, Span, Stored
+from raydata_loaders.index.scanner import PART_BYTES, Draft, Found, PartWriter, Piece, Runner, Scanner
+from raydata_loaders.kinds.sessions import array_files, hdf5_storage
+from raydata_loaders.kinds.sessions.nwb import open_nwb
+from raydata_loaders.kinds.sessions.spikes import Binning, SpikeTrials
+from raydata_loaders.kinds.sessions.trials import AXES, Axes, Trials, choose, trials_of
+from raydata_loaders.options import one_of, strings
 
+ADJUSTED = "adjusted"  # The key of an index's tables that says if any session is.
+
+_VERSION = 4  # Raise it when the scans of recordings alone would give another result for the same files.
 _RESERVED = ("id", "valid", "session", "trial")
 _SMALL_NWB_BYTES = 8 << 20  # Fetching one whole takes less time than finding its tables by ranges.
 
 
 class _Scanned(NamedTuple):
-    """Of one file. `lengths` has the keys whose trials differ, and `left_out` the rows of its table that are none."""
+    """Of one file. `lengths` has the keys whose trials differ, and `left_out` the rows of its table that are none.
+
+    `adjusted` says that `as_stored=True` would give other values.
+    """
 
     shapes: Mapping[str, Sequence[int]]
     lengths: Mapping[str, list[int]]
+    nans: int = 0
     left_out: Sequence[int] = ()
+    adjusted: bool = False
 
     def steps(self, key: str) -> np.ndarray:
         count, *rest = self.shapes[key]
@@ -61,8 +70,15 @@ class SessionScanner(Scanner):
     natural = True
 
     def __init__(
-        self, key: str | Sequence[str] | None, axes: Axes, names: list[str] | None, binning: Binning | None = None
+        self,
+        key: str | Sequence[str] | None,
+        axes: Axes,
+        names: list[str] | None,
+        binning: Binning | None,
+        as_stored: bool,
     ) -> None:
+        one_of("as_stored", as_stored, (False, True))
+        self._as_stored = as_stored
         self._key = key if key is None or isinstance(key, str) else list(strings("key", key))
         self._axes, self._names, self._binning = list(axes), names, binning
         self.extensions = (".nwb",) if binning else array_files.EXTENSIONS
@@ -82,11 +98,13 @@ class SessionScanner(Scanner):
         return {"key": self._key, "axes": None if tuple(self._axes) == AXES else self._axes, **binning}
 
     def identity(self) -> Any:
-        return {**self.options(), "names": self._names}
+        return {**self.options(), "names": self._names, "as_stored": self._as_stored, "version": _VERSION}
 
     def contradictions(self, manifest: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """Beside `bin_seconds`, no window means whole trials, and not whatever the store has."""
         found, stored = super().contradictions(manifest), manifest["options"].get("window")
+        if self._as_stored and manifest["tables"].get(ADJUSTED):
+            found["as_stored"] = (False, True)
         return found | ({"window": (stored, None)} if stored and self._binning and not self._binning.window else {})
 
     def cost(self, name: str, size: int) -> int:
@@ -102,24 +120,38 @@ class SessionScanner(Scanner):
         return not self._binning
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
-        if self._binning:
-            with open_nwb(piece.file) as nwb:
-                spikes = SpikeTrials(nwb, self._binning, out)
-                scanned = _write(piece, {"data": spikes}, out)._replace(left_out=spikes.left_out)
-            return Found(spikes.shape[0], scanned, {"trials_without_event": spikes.no_event})
+        if not piece.file.location.remote and piece.file.suffix not in array_files.NEVER_LINKING:
+            out.linked |= stats_now(hdf5_storage.linked_files(piece.file.location.path))
+        return self._scan_spikes(piece, self._binning, out) if self._binning else self._scan_arrays(piece, out)
+
+    def _scan_spikes(self, piece: Piece, binning: Binning, out: PartWriter) -> Found:
+        with open_nwb(piece.file) as nwb:
+            spikes = SpikeTrials(nwb, binning, self._as_stored, out)
+            scanned = _write(piece, {"data": spikes}, out)
+        if scanned.nans:
+            problem = "by its obs_intervals or invalid_times, the counts of some bins are not known, so they are NaN"
+            out.notice("unobserved_bins", problem, "Mask them in the loss", cases=scanned.nans)
+        scanned = scanned._replace(left_out=spikes.left_out, adjusted=scanned.nans > 0)
+        return Found(spikes.shape[0], scanned, {"trials_without_event": spikes.no_event})
+
+    def _scan_arrays(self, piece: Piece, out: PartWriter) -> Found:
+        keys: dict[str, Trials] = {}
+        adjusted = False
         with array_files.open_arrays(piece.file, out.limits) as arrays:
-            keys: dict[str, Trials] = {}
             for key, (name, array) in choose(arrays, self._key, self._axes).items():
-                keys[key] = trials_of(name, array, self._axes, extra=bool(keys))
-                if array.scaled:
-                    problem = f"{name} has a conversion or an offset, and batches have its values as they are stored"
-                    out.notice("unscaled_values", problem, "Apply them in map_batches")
+                scaled = None if self._as_stored else array.scaled
+                adjusted |= scaled is not None
+                keys[key] = trials_of(name, scaled or array, self._axes, extra=bool(keys))
             scanned = _write(piece, keys, out)
-        return Found(next(iter(keys.values())).shape[0], scanned)
+        if scanned.nans:
+            problem = "it has NaN values, and batches keep them"
+            out.notice("nan_values", problem, "Mask them in the loss", cases=scanned.nans)
+        return Found(next(iter(keys.values())).shape[0], scanned._replace(adjusted=adjusted))
 
     def merge(self, draft: Draft, run: Runner) -> None:
         scans = {number: _Scanned(*info) for number, info in draft.infos().items()}
         names = self._names or [posixpath.splitext(name)[0] for name in draft.listing.names]
+        draft.tables[ADJUSTED] = any(each.adjusted for each in scans.values())
         draft.meta["sessions"] = [
             {"name": names[number], "shapes": list(each.shapes.items())}
             | ({"left_out": each.left_out} if each.left_out else {})
@@ -139,7 +171,8 @@ def _write(piece: Piece, keys: Mapping[str, Trials], out: PartWriter) -> _Scanne
         raise BadData(f"its keys differ in their number of trials: {shapes}", "Pick aligned arrays with key=")
     if not all(map(math.prod, shapes.values())):
         raise BadData(f"it is empty: {shapes}", "Remove it")
-    scanned = _Scanned(shapes, {key: each.lengths.tolist() for key, each in keys.items() if each.lengths is not None})
+    lengths = {key: each.lengths.tolist() for key, each in keys.items() if each.lengths is not None}
+    scanned = _Scanned(shapes, lengths)
     # From the shapes alone first, as those of a damaged file may be absurd.
     even = sum(4 * math.prod(shape) for key, shape in shapes.items() if key not in scanned.lengths)
     out.limits.check("decompressed_bytes", even, "its size as float32")
@@ -148,9 +181,7 @@ def _write(piece: Piece, keys: Mapping[str, Trials], out: PartWriter) -> _Scanne
     out.limits.check("batch_bytes", sizes.max(), "the size of one trial")
     cuts = _cuts(sizes)
     parts = zip(itertools.pairwise(cuts), *(trials.parts(cuts) for trials in keys.values()), strict=True)
-    if nans := sum(_write_part(piece, keys, span, stored, out) for span, *stored in parts):
-        out.notice("nan_values", "it has NaN values, and batches keep them", "Mask them in the loss", cases=nans)
-    return scanned
+    return scanned._replace(nans=sum(_write_part(piece, keys, span, stored, out) for span, *stored in parts))
 
 
 def _write_part(

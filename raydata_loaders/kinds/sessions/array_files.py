@@ -5,37 +5,36 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import io
 import itertools
-import tempfile
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import computable
+from raydata_loaders.arrays import computable
 from raydata_loaders.errors import BadData, need
 from raydata_loaders.files.listing import File
-from raydata_loaders.files.parsing import parsing
-from raydata_loaders.files.staging import local_copy
-from raydata_loaders.formats import hdf5_storage, nwb
+from raydata_loaders.files.parsers import parsing
+from raydata_loaders.files.stage import local_copy
+from raydata_loaders.formats.numpy_files import NumpyArray, open_numpy
 from raydata_loaders.formats.torch_files import TorchFile, as_column
+from raydata_loaders.kinds.sessions import hdf5_storage, nwb
 from raydata_loaders.options import Limits
 
 EXTENSIONS = (".npy", ".npz", ".pt", ".pth", ".h5", ".hdf5", ".hdf", ".mat", ".nwb")
+NEVER_LINKING = (".npy", ".npz", ".pt", ".pth", ".mat")
 
 Slices = tuple[slice, ...]
 
 TRIAL_MARK = "#trial#"  # In the .npz that a session in memory becomes, it stands between a key and a trial's number.
-_SMALL_BYTES = 16 << 20
 
 
 class Array(NamedTuple):
     """`offset` is where its values lie in the file, if they do so plainly and in C order.
 
     A list of arrays that differ in shape has them as `items`, and the `shape` that it would have if all were as the
-    first. A `refusal` says why the values cannot be read. `scaled` values are stored without their NWB conversion.
+    first. A `refusal` says why the values cannot be read. An NWB array with a conversion has it in `scaled`.
+    MATLAB may have dropped axes of size 1: the last of any array `of_matlab`, and the first of one `in_lone_struct`.
     """
 
     shape: tuple[int, ...]
@@ -43,7 +42,9 @@ class Array(NamedTuple):
     offset: int | None = None
     items: Sequence[Array] | None = None
     refusal: BadData | None = None
-    scaled: bool = False
+    scaled: Array | None = None
+    of_matlab: bool = False
+    in_lone_struct: bool = False
 
 
 def _held(values: np.ndarray, offset: int | None = None) -> Array:
@@ -78,56 +79,43 @@ def stacked(items: Sequence[Array]) -> Array:
     if len(items) == 1 and len(first) > 2:  # A lone struct is a container, not a list of one trial.
         return items[0]
     refusal = next((item.refusal for item in items if item.refusal), None)
-    return Array((len(items), *first), read, None, None if odd is None else items, refusal)
+    scaled = stacked([item.scaled or item for item in items]) if any(item.scaled for item in items) else None
+    return Array((len(items), *first), read, None, None if odd is None else items, refusal, scaled)
 
 
 def _gathered(name: str, elements: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
-    """For each array that all `elements` have, the stack of them."""
-    shared = [key for key in (elements[0] if elements else ()) if all(key in element for element in elements)]
-    return {name + key: stacked([element[key] for element in elements]) for key in shared}
+    """For each array that most `elements` have, the stack of them. If one lacks it, reading the stack is refused."""
+
+    def item(key: str, number: int) -> Array:
+        if key in elements[number]:
+            return elements[number][key]
+        lacks = BadData(f"its element {number + 1} lacks the numbers that the others have", "Put an empty array there")
+        return _held(np.zeros((0, 0)))._replace(refusal=lacks)
+
+    counts = collections.Counter(key for element in elements for key in element)
+    common = [key for key, count in counts.items() if 2 * count > len(elements)]
+    return {name + key: stacked([item(key, number) for number in range(len(elements))]) for key in common}
 
 
-def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
-    first = np.lib.format.read_magic(stream) == (1, 0)
-    shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(stream)
-    return shape, dtype
+def _marked(arrays: Mapping[str, Array], **marks: Any) -> dict[str, Array]:
+    return {name: array._replace(**marks) for name, array in arrays.items()}
 
 
-def _npy(path: str) -> dict[str, Array]:
-    with open(path, "rb") as stream:
-        if _header(stream)[1] == np.dtype(object):
-            return {"": _pickled()}
-    values = np.lib.format.open_memmap(path, mode="r")
-    return {"": _held(values, values.offset if values.flags.c_contiguous else None)} if _numeric(values.dtype) else {}
+def _of_numpy(stored: NumpyArray) -> Array:
+    return Array(stored.header.shape, lambda at: stored.values()[at], stored.offset)
 
 
-def _npz(path: str, limits: Limits, stack: contextlib.ExitStack) -> dict[str, Array]:
-    archive = stack.enter_context(zipfile.ZipFile(path))
-
-    @functools.cache
-    def unpacked(member: str) -> np.ndarray:
-        """On disk, since it may be larger than memory."""
-        limits.check("decompressed_bytes", archive.getinfo(member).file_size, "its decompressed size")
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        return np.lib.format.open_memmap(archive.extract(member, folder), mode="r")
-
-    def read(member: str, at: Slices) -> np.ndarray:
-        if archive.getinfo(member).file_size > min(_SMALL_BYTES, limits.decompressed_bytes):
-            return unpacked(member)[at]
-        # There may be thousands of trials, and each mapping would hold a file open.
-        return np.lib.format.read_array(io.BytesIO(archive.read(member)))[at]
-
-    arrays, trials = {}, collections.defaultdict(list)
-    for member in archive.namelist():
-        with archive.open(member) as stream:
-            shape, dtype = _header(stream)
-        name, marked, _ = member.removesuffix(".npy").partition(TRIAL_MARK)
-        if marked:
-            trials[name].append(Array(shape, functools.partial(read, member)))
-        elif _numeric(dtype):
-            arrays[name] = Array(shape, functools.partial(read, member))
-        elif dtype == np.dtype(object):
+def _numpy(members: Mapping[str, NumpyArray]) -> dict[str, Array]:
+    arrays = {}
+    trials = collections.defaultdict(list)
+    for member, stored in members.items():
+        name, marked, _ = member.partition(TRIAL_MARK)
+        if stored.header.dtype == np.dtype(object):
             arrays[name] = _pickled()
+        elif marked:
+            trials[name].append(_of_numpy(stored))
+        elif _numeric(stored.header.dtype):
+            arrays[name] = _of_numpy(stored)
     return arrays | {name: stacked(items) for name, items in trials.items()}
 
 
@@ -154,7 +142,7 @@ def _mat5(value: Any) -> dict[str, Array]:
     elements = value.ravel(order="F") if value.dtype.names or value.dtype == object else ()
     if value.dtype.names:
         fields = [{f".{f}{k}": a for f in value.dtype.names for k, a in _mat5(e[f]).items()} for e in elements]
-        return fields[0] if len(fields) == 1 else _gathered("", fields)
+        return _marked(fields[0], in_lone_struct=True) if len(fields) == 1 else _gathered("", fields)
     if value.dtype == object:
         return _gathered("", [_mat5(element) for element in elements])
     return {"": _held(value)} if _numeric(value.dtype) else {}
@@ -162,15 +150,19 @@ def _mat5(value: Any) -> dict[str, Array]:
 
 def _mat73(node: Any, depth: int = 0) -> dict[str, Array]:
     """As `_mat5`. MATLAB writes its column-major arrays to HDF5 with their axes reversed."""
-    if depth > 20 or node.attrs.get("MATLAB_empty") or node.attrs.get("MATLAB_class") == b"char":
+    holds = node.attrs.get("MATLAB_class")
+    if depth > 20 or holds == b"char":
         return {}
+    if node.attrs.get("MATLAB_empty"):
+        return {} if holds in (b"cell", b"struct") else {"": _held(np.zeros((0, 0)))}
     if "MATLAB_sparse" in node.attrs:
         shape = (int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1)
         parts: Any = tuple(node[part][:] if part in node else [] for part in ("data", "ir", "jc"))
         return {"": _held(need("scipy.sparse", "sessions").csc_array(parts, shape).toarray())}
     if hasattr(node, "keys"):
         fields = [field for field in node if not field.startswith("#")]
-        return {f".{field}{key}": array for field in fields for key, array in _mat73(node[field], depth + 1).items()}
+        arrays = {f".{field}{key}": array for field in fields for key, array in _mat73(node[field], depth + 1).items()}
+        return _marked(arrays, in_lone_struct=True) if depth else arrays
     if node.dtype == object:
         return _gathered("", [_mat73(node.file[reference], depth + 1) for reference in node[()].ravel()])
     return {"": Array(node.shape[::-1], lambda at: node[at[::-1]].T)} if _numeric(node.dtype) else {}
@@ -208,11 +200,24 @@ class NwbArrays(_Hdf5Arrays):
     """Most of them are not recordings, so none is a default."""
 
     def __setitem__(self, name: str, array: Array) -> None:
-        node = self._file[name]
-        if f"{name}_index" in self._file and len(edges := nwb.row_edges(node.parent, name.rpartition("/")[2])) > 1:
-            array = stacked([_rows(array, *span) for span in itertools.pairwise(edges.tolist())])
-        scaled = np.any(node.attrs.get("conversion", 1) != 1) or np.any(node.attrs.get("offset", 0) != 0)
-        super().__setitem__(name, array._replace(scaled=bool(scaled)))
+        super().__setitem__(name, self._with_conversion(name, array))
+
+    def __missing__(self, name: str) -> Array:
+        return self._with_conversion(name, super().__missing__(name))
+
+    def _with_conversion(self, name: str, array: Array) -> Array:
+        stored = self._by_rows(name, array)
+        if (conversion := nwb.conversion_of(self._file, name)) is None:
+            return stored
+        scaled = Array(array.shape, lambda at: conversion.apply(array.read(at), at))
+        return stored._replace(scaled=self._by_rows(name, scaled))
+
+    def _by_rows(self, name: str, array: Array) -> Array:
+        """A table's column with a list in each row, as a stack of those."""
+        if f"{name}_index" not in self._file:
+            return array
+        edges = nwb.row_edges(self._file[name].parent, name.rpartition("/")[2]).tolist()
+        return stacked([_rows(array, *span) for span in itertools.pairwise(edges)]) if len(edges) > 1 else array
 
 
 def _rows(array: Array, start: int, stop: int) -> Array:
@@ -223,7 +228,7 @@ def _hdf5(path: str, stack: contextlib.ExitStack, matlab: bool) -> dict[str, Arr
     h5py = need("h5py", "sessions")
     file = stack.enter_context(hdf5_storage.open_file(path))
     if matlab:
-        return {key[1:]: array for key, array in _mat73(file).items()}
+        return _marked({key[1:]: array for key, array in _mat73(file).items()}, of_matlab=True)
     arrays = NwbArrays(file) if nwb.is_nwb(file) else _Hdf5Arrays(file)
 
     def visit(name: str, link: Any) -> None:
@@ -241,15 +246,14 @@ def open_arrays(file: File, limits: Limits) -> Iterator[dict[str, Array]]:
         path = stack.enter_context(local_copy(file))
         stack.enter_context(parsing(f"a readable {file.suffix} file", file=file))
         head = file.location.read(0, 16)
-        if file.suffix == ".npy":
-            yield _npy(path)
-        elif file.suffix == ".npz":
-            yield _npz(path, limits, stack)
+        if file.suffix in (".npy", ".npz"):
+            yield _numpy(stack.enter_context(open_numpy(path, file.suffix, limits)))
         elif file.suffix in (".pt", ".pth"):
             loaded = TorchFile(path, limits, file)
             yield _pt(loaded, loaded.value)
         elif file.suffix == ".mat" and not head.startswith((b"MATLAB 7.3", b"\x89HDF")):
             variables = need("scipy.io", "sessions").loadmat(path, appendmat=False)
-            yield {name + key: array for name, value in variables.items() for key, array in _mat5(value).items()}
+            arrays = {name + key: array for name, value in variables.items() for key, array in _mat5(value).items()}
+            yield _marked(arrays, of_matlab=True)
         else:
             yield _hdf5(path, stack, head.startswith(b"MATLAB"))

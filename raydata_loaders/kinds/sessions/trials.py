@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from raydata_loaders.errors import BadData, some
-from raydata_loaders.formats.array_files import Array, NwbArrays, stacked
+from raydata_loaders.kinds.sessions.array_files import Array, NwbArrays, stacked
 
 AXES = ("trial", "time", "neuron")
 Axes = Sequence[str | None]
@@ -52,7 +52,8 @@ def _default(arrays: Mapping[str, Array], axes: Axes) -> str:
             "it is an NWB file, which has spike times and not dense trials",
             "Bin the spikes with bin_seconds=, or name a dense array with key=",
         )
-    fitting = [name for name, array in arrays.items() if len(array.shape) == len(axes)]
+    # MATLAB's [] is 0 by 0, and stands for no value at all.
+    fitting = [name for name, array in arrays.items() if len(array.shape) == len(axes) and array.shape != (0, 0)]
     choices = ["train_data"] if "train_data" in arrays else fitting or list(arrays)
     if len(choices) != 1:
         raise BadData(
@@ -67,7 +68,21 @@ def choose(arrays: Mapping[str, Array], key: str | list[str] | None, axes: Axes)
     if key is None or (list(arrays) == [""] and isinstance(key, str)):
         key = _default(arrays, axes)
     names = {"data": key} if isinstance(key, str) else {name: name for name in key}
-    return {each: (name.strip("/"), _named(arrays, name)) for each, name in names.items()}
+    chosen = {each: _named(arrays, name) for each, name in names.items()}
+    first = next(iter(chosen.values()))
+    if first.in_lone_struct and axes[0] == "trial" and len(first.shape) == len(axes) - 1:  # The struct is one trial.
+        chosen = {each: _alone(array) if array.in_lone_struct else array for each, array in chosen.items()}
+    return {each: (names[each].strip("/"), _with_last_axes(array, axes)) for each, array in chosen.items()}
+
+
+def _with_last_axes(array: Array, axes: Axes) -> Array:
+    """MATLAB drops last axes of size 1. Only that of trials is put back: a lack of another suggests wrong `axes`."""
+    kept = len(array.shape)
+    dropped = axes[kept:]
+    if not array.of_matlab or array.items or array.refusal or not dropped or not set(dropped) <= {"trial", None}:
+        return array
+    ones = (1,) * len(dropped)
+    return Array(array.shape + ones, lambda at: np.expand_dims(array.read(at[:kept]), tuple(range(kept, len(axes)))))
 
 
 def trials_of(name: str, array: Array, axes: Axes, extra: bool) -> Trials:
@@ -113,7 +128,7 @@ class _Even:
 
 def _alone(item: Array) -> Array:
     """As a stack of one."""
-    return Array((1, *item.shape), lambda at: np.asarray(item.read(at[1:]))[None])
+    return Array((1, *item.shape), lambda at: np.asarray(item.read(at[1:]))[None], refusal=item.refusal)
 
 
 class _Uneven:

@@ -17,13 +17,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from raydata_loaders.columns import bounds, ranges
+from raydata_loaders.arrays import bounds, ranges
 from raydata_loaders.errors import BadData, LoaderError
-from raydata_loaders.formats.nwb import INVALID, Nwb
-from raydata_loaders.scan.scanner import PartWriter
+from raydata_loaders.index.scanner import PartWriter
+from raydata_loaders.kinds.sessions.nwb import INVALID, Nwb
 
 _SPIKES_AT_ONCE = 1 << 20
 _SPOOLED_BYTES = 64 << 20
+_ANYWAY = "as_stored=True to count them all the same"
+_OTHER_UNIT = 100  # Times that are this many times later than others are not in their unit.
 _ROUNDINGS = 8  # More than there are between a stored time and its bin.
 
 
@@ -89,12 +91,17 @@ def _covered(intervals: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np
 
 
 class SpikeTrials:
-    """`Trials` of spike counts. `left_out` has the rows of the table that give no trial, and `no_event` counts some."""
+    """`Trials` of spike counts. `left_out` has the rows of the table that give no trial, and `no_event` counts some.
+
+    A bin is NaN where the file says that a unit was not recorded, or that the time is invalid. With `as_stored`, the
+    spikes are counted whatever the file says, and however odd their times are.
+    """
 
     offset: int | None = None
 
-    def __init__(self, nwb: Nwb, binning: Binning, out: PartWriter) -> None:
-        self._nwb, self._width, self._out, self._coarse = nwb, binning.bin_seconds, out, False
+    def __init__(self, nwb: Nwb, binning: Binning, as_stored: bool, out: PartWriter) -> None:
+        self._nwb, self._width, self._out = nwb, binning.bin_seconds, out
+        self._as_stored = as_stored
         self._units, events = len(nwb.unit_edges()) - 1, nwb.times(binning.trials, binning.align)
         if binning.window is None:
             starts, stops = _earliest(events), _earliest(nwb.times(binning.trials, "stop_time"))
@@ -123,25 +130,28 @@ class SpikeTrials:
         self.shape: tuple[int, ...] = (len(bins), int(bins.max()), self._units)
         self.lengths = self._bins if bins.min() < bins.max() else None
         self._check_precision(events[kept])
-        self._check_coverage(binning.trials, 2 * slack + self._width / 100)
+        self._negligible = 2 * slack + self._width / 100
+        self._invalid = np.zeros((0, 2))
+        if binning.trials != INVALID and INVALID in nwb.tables():
+            self._invalid = np.stack([nwb.times(INVALID, column) for column in ("start_time", "stop_time")], 1)
 
     def _check_precision(self, times: np.ndarray) -> None:
-        if not self._coarse and np.max(_blur(times)) > self._width / 10:
+        if not self._as_stored and np.max(_blur(times)) > self._width / 10:
             problem = f"its times are stored as {times.dtype}, which is too coarse for bins of {self._width} s"
-            self._out.notice("coarse_times", problem, "Pass a larger bin_seconds=")
-            self._coarse = True
+            self._out.notice("coarse_times", problem, f"Pass a larger bin_seconds=, or {_ANYWAY}")
 
-    def _check_coverage(self, table: str, negligible: float) -> None:
-        starts, stops, notice = self._starts, self._stops, self._out.notice
-        gaps = (stops - starts - _covered(observed, starts, stops) > negligible for observed in self._nwb.observed())
-        if unobserved := sum(int(gap.sum()) for gap in gaps):
-            problem = "by its obs_intervals, a unit was not recorded throughout a trial, and has zeros there"
-            notice("unobserved_units", problem, "Narrow the window=, or mask those in the loss", cases=unobserved)
-        if table != INVALID and INVALID in self._nwb.tables():
-            invalid = np.stack([self._nwb.times(INVALID, column) for column in ("start_time", "stop_time")], 1)
-            if spoilt := int((_covered(invalid, starts, stops) > negligible).sum()):
-                fix = 'Clear their "valid" in map_batches'
-                notice("invalid_times", "trials that overlap its invalid_times are kept", fix, cases=spoilt)
+    def _with_gaps(self, counts: np.ndarray, first: int, last: int) -> np.ndarray:
+        """The `counts` `[bins, units]` of the trials from `first` up to `last`, with NaN for what is not known."""
+        bins = self._bins[first:last]
+        starts = np.repeat(self._starts[first:last], bins) + ranges(0 * bins, bins) * self._width
+        stops = np.minimum(starts + self._width, np.repeat(self._stops[first:last], bins))
+        gaps = np.zeros(counts.shape, bool)
+        gaps[_covered(self._invalid, starts, stops) > self._negligible] = True
+        for unit, observed in self._nwb.observed():
+            gaps[:, unit] |= stops - starts - _covered(observed, starts, stops) > self._negligible
+        if not gaps.any():
+            return counts
+        return np.where(gaps, np.float32(np.nan), counts.astype(np.float32))
 
     def _cells(self, times: np.ndarray, units: np.ndarray, cuts: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
         """Some of a part's spikes at a time: its number, and their flat places in its `[bins, units]`."""
@@ -163,15 +173,27 @@ class SpikeTrials:
     def _spool(self, cuts: Sequence[int], spool: IO[bytes]) -> list[list[tuple[int, int]]]:
         """One pass over the spikes. Returns the offsets and sizes in `spool` of each part's cells."""
         places: list[list[tuple[int, int]]] = [[] for _ in cuts[1:]]
+        end = max(self._nwb.last_start(), np.abs(self._stops).max())
+        spikes = far_later = 0
+        last = 0.0
         for times, units in self._nwb.spikes(_SPIKES_AT_ONCE):
+            finite = times[np.isfinite(times)]
+            spikes += len(finite)
+            far_later += int((finite > _OTHER_UNIT * end).sum())
+            last = max(last, float(np.abs(finite).max(initial=0)))
             self._check_precision(times)
             if missing := int(np.isnan(times).sum()):
                 self._out.notice("nan_spikes", "spike times that are NaN are left out", "Remove them", cases=missing)
             for part, cells in self._cells(times, units, cuts):
                 places[part].append((spool.tell(), spool.write(cells.tobytes())))
+        fix = f"Check align=, and that spikes and trials are in seconds on one clock, or pass {_ANYWAY}"
+        if self._as_stored:
+            return places
         if not any(places):
-            fix = "Check that spikes and trials are in seconds on one clock, and align="
             self._out.notice("no_spikes", "none of its spikes lies in a trial", fix)
+        elif 2 * far_later > spikes or np.median(self._starts) > _OTHER_UNIT * last:
+            problem = f"its spikes go on until {last:,g} and its trials until {end:,g}, so their units seem to differ"
+            self._out.notice("spikes_in_another_unit", problem, fix)
         return places
 
     def parts(self, cuts: Sequence[int]) -> Iterator[np.ndarray]:
@@ -182,4 +204,6 @@ class SpikeTrials:
                 for offset, size in places:
                     spool.seek(offset)
                     np.add.at(counts.reshape(-1), np.frombuffer(spool.read(size), np.int64), np.uint32(1))
+                if not self._as_stored:
+                    counts = self._with_gaps(counts, start, stop)
                 yield counts.reshape(stop - start, *self.shape[1:]) if self.lengths is None else counts

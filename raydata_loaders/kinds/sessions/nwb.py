@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import posixpath
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import bounds
+from raydata_loaders.arrays import bounds
 from raydata_loaders.errors import BadData, need, some
 from raydata_loaders.files.listing import File
-from raydata_loaders.files.parsing import parsing
+from raydata_loaders.files.parsers import parsing
 from raydata_loaders.files.streams import open_binary
-from raydata_loaders.formats import hdf5_storage
+from raydata_loaders.kinds.sessions import hdf5_storage
 
 INVALID = "invalid_times"  # The table of what should be left out of any analysis.
 _AGAIN = "Write the file again"
@@ -37,6 +39,35 @@ def row_edges(group: Any, column: str) -> np.ndarray:
     if not sound or edges[-1] != len(values):
         raise BadData(f"{index.name} does not divide the {len(values):,} values of {column} into rows", _AGAIN)
     return edges
+
+
+class Conversion(NamedTuple):
+    """From a series' stored numbers to its unit. `by_channel` has a further factor for each place on axis 1."""
+
+    factor: Any
+    offset: Any
+    by_channel: np.ndarray | None
+
+    def apply(self, stored: np.ndarray, at: tuple[slice, ...]) -> np.ndarray:
+        """`stored` is the series' part `at`."""
+        values = np.multiply(stored, self.factor, dtype=np.float64)
+        if self.by_channel is not None:
+            factors = self.by_channel[at[1]] if len(at) > 1 else self.by_channel
+            values *= factors.reshape(-1, *[1] * (values.ndim - 2))
+        values += self.offset
+        return values
+
+
+def conversion_of(file: Any, name: str) -> Conversion | None:
+    """That of the array `name`, unless it changes nothing."""
+    attributes = file[name].attrs
+    factor = attributes.get("conversion", 1)
+    offset = attributes.get("offset", 0)
+    beside = file.get(posixpath.join(posixpath.dirname(name), "channel_conversion"))
+    by_channel = beside[:] if beside is not None and posixpath.basename(name) == "data" else None
+    if np.all(factor == 1) and np.all(offset == 0) and (by_channel is None or (by_channel == 1).all()):
+        return None
+    return Conversion(factor, offset, by_channel)
 
 
 class Nwb:
@@ -68,6 +99,11 @@ class Nwb:
             )
         return _floats(group[column][:])
 
+    def last_start(self) -> float:
+        """The latest time at which any interval of any table begins."""
+        starts = [_floats(self._file["intervals"][table]["start_time"][:]) for table in self.tables()]
+        return max(float(times[np.isfinite(times)].max(initial=0)) for times in starts)
+
     def has_units(self) -> bool:
         return "units/spike_times" in self._file
 
@@ -86,11 +122,15 @@ class Nwb:
             counts = np.diff(edges.clip(start, start + at_once))
             yield _floats(times[start : start + at_once]), np.repeat(np.arange(len(counts)), counts)
 
-    def observed(self) -> Iterator[np.ndarray]:
-        """For each unit, the intervals `[n, 2]` in which it was recorded, if the file says."""
-        if "units/obs_intervals" in self._file:
-            edges, intervals = row_edges(self._file["units"], "obs_intervals"), self._file["units/obs_intervals"]
-            yield from (intervals[start:stop] for start, stop in zip(edges, edges[1:], strict=False))
+    def observed(self) -> Iterator[tuple[int, np.ndarray]]:
+        """The number of each unit for which the file says when it was recorded, and those intervals `[n, 2]`."""
+        if "units/obs_intervals" not in self._file:
+            return
+        edges, intervals = row_edges(self._file["units"], "obs_intervals"), self._file["units/obs_intervals"]
+        fired = np.diff(self.unit_edges()) > 0
+        for unit, (start, stop) in enumerate(itertools.pairwise(edges)):
+            if start < stop or not fired[unit]:  # Beside spikes, an empty list is one that nobody filled in.
+                yield unit, intervals[start:stop]
 
 
 def _floats(values: np.ndarray) -> np.ndarray:

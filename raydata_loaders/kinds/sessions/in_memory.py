@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from raydata_loaders.columns.in_memory import as_numpy, spill
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.listing import Listing
-from raydata_loaders.formats.array_files import TRIAL_MARK
+from raydata_loaders.kinds.sessions.array_files import TRIAL_MARK
 from raydata_loaders.options import Options
-from raydata_loaders.sources.memory import as_numpy, spill
 
 
 def _dense(value: Any) -> np.ndarray:

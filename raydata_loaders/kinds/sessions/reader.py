@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import Column, bounds, groups
+from raydata_loaders.arrays import Column, Ragged, bounds, groups
 from raydata_loaders.files.listing import composed
+from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.protocols import Description, Rows, Storage
+from raydata_loaders.index.reader import BadRows, Read, Reader, Request
+from raydata_loaders.index.store.shards import Samples
+from raydata_loaders.kinds.sessions.scan import ADJUSTED
 from raydata_loaders.plan.batching import ByFile
-from raydata_loaders.sources.gather import Gatherer
-from raydata_loaders.sources.protocols import Description, Rows, Storage
-from raydata_loaders.sources.reading import BadRows, Read, Reader, Request
-from raydata_loaders.store.shards import Samples
+from raydata_loaders.plan.state import Identity, differences
 from raydata_loaders.transforms.draws import hashes
 from raydata_loaders.transforms.padding import Rectangles
 
@@ -37,13 +39,9 @@ class _Noted(NamedTuple):
 
 def _padded(values: np.ndarray, lengths: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> np.ndarray:
     """Trials that lie end to end, as batches of those `shapes` that lie end to end."""
-    rows = [shape[0] for shape in shapes]
-    sources = bounds(lengths * np.repeat([math.prod(shape[2:]) for shape in shapes], rows)).tolist()
-    targets = bounds(np.repeat([math.prod(shape[1:]) for shape in shapes], rows)).tolist()
-    out = np.zeros(targets[-1], values.dtype)
-    for target, start, stop in zip(targets, sources, sources[1:], strict=False):
-        out[target : target + stop - start] = values[start:stop]
-    return out
+    sizes = np.array([shape[0] for shape in shapes])
+    numbers = lengths * np.repeat([math.prod(shape[2:]) for shape in shapes], sizes)
+    return Rectangles.around(numbers, sizes).filled(Ragged(values, numbers))
 
 
 class SessionReader(Reader):
@@ -85,6 +83,10 @@ class SessionReader(Reader):
     def tables(self) -> dict[str, Any]:
         return {"sessions": [Session(each.name, tuple(each.shapes[self._keys[0]])) for each in self._sessions]}
 
+    def earlier_defaults(self, saved: Identity, now: Identity) -> str:
+        same_files = differences(saved.stream, now.stream).keys() == {"contents"}
+        return " Earlier releases read NWB files as with as_stored=True." if same_files else ""
+
     def id_tables(self) -> dict[str, Sequence[str]]:
         return {"sessions": self.group_names("file")}
 
@@ -101,6 +103,18 @@ class SessionReader(Reader):
 
     def place(self, sample: int, row: int) -> dict[str, int]:
         return {"trial": int(self._labels(np.array([sample]))["trial"][0])}
+
+    def settings(self) -> Any:
+        return self._own_options()
+
+    def stamps(self, ids: np.ndarray, gather: Gatherer) -> np.ndarray:
+        return self._labels(ids)["session"].astype(np.uint64)
+
+    def sorting_lengths(self, ids: np.ndarray) -> np.ndarray | None:
+        return self._lengths(self._ragged[0], ids) if self._ragged else None
+
+    def row_numbers(self, ids: np.ndarray) -> np.ndarray:
+        return self._labels(ids)["trial"]
 
     def _labels(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         session = np.searchsorted(self._starts, ids, side="right") - 1
@@ -149,7 +163,10 @@ class SessionReader(Reader):
             by_session -= 4 * padding * [math.prod(shape[2:]) for shape in shapes]
         sizes[sizes > 0] = by_session
         # One new file can make a key ragged, and so change the shards of all others.
-        return Storage(sizes, key=self._ragged or None, files_mix=False)
+        ragged = self._ragged or None
+        if self.catalog.index.tables.get(ADJUSTED):
+            return Storage(sizes, {ADJUSTED: True}, [ragged, ADJUSTED], files_mix=False)
+        return Storage(sizes, key=ragged, files_mix=False)
 
     def rows(self, request: Request) -> tuple[Rows, BadRows]:
         labels, lengths = self._labels(request.ids), {key: self._lengths(key, request.ids) for key in self._ragged}

@@ -1,4 +1,4 @@
-"""Which keywords recordings need."""
+"""What `inspect` knows of recordings."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.cli.advice import Advice, some_files
 from raydata_loaders.errors import BadData, LoaderError, Skipped, some
 from raydata_loaders.files.listing import File, Listing
-from raydata_loaders.formats.array_files import EXTENSIONS, open_arrays
-from raydata_loaders.formats.nwb import INVALID, Nwb, open_nwb
+from raydata_loaders.kinds import drawing
+from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds.kind import Advice, Given, Guess, Kind, Shapes, some_files
+from raydata_loaders.kinds.sessions.array_files import EXTENSIONS, open_arrays
+from raydata_loaders.kinds.sessions.nwb import INVALID, Nwb, open_nwb
+from raydata_loaders.kinds.sessions.recipe import session_loader
+from raydata_loaders.loader import Loader
 from raydata_loaders.options import Limits
 
 _LFADS = "train_encod_data"  # as lfads-torch names it
@@ -22,37 +26,55 @@ _BIN_SECONDS = (0.02, 0.1, 1.0, 10.0)
 _SESSION_BYTES = 256 << 20  # With no batch_size, a batch is a whole session.
 
 
-def advice(listing: Listing, given: Mapping[str, Any]) -> Advice:
-    """That for the first NWB file which has any. Among other arrays, one set of keywords would not do for all."""
-    files, refusals = some_files(listing, EXTENSIONS), []
-    for file in files if all(file.suffix == ".nwb" for file in files) else ():
-        try:
-            return nwb_advice(file, given)
-        except BadData as bad:
-            refusals.append(f"{file.location}: {bad}")
-    if refusals:
-        raise LoaderError(refusals[0])
-    if files and "key" not in given and all(map(_is_of_lfads, files)):
-        return Advice(
-            {"key": _LFADS}, "This takes the training trials. Those for validation need a loader of their own."
-        )
-    return Advice({})
+class SessionKind(Kind):
+    name = "sessions"
+    loader = staticmethod(session_loader)
+    defaults = {"batch_size": 64}
+    endings = EXTENSIONS
+
+    def takes_arrays(self, file: File, shapes: Shapes, given: Given) -> bool:
+        return True
+
+    def advise(self, listing: Listing, given: Given) -> Advice:
+        """That for the first NWB file which has any. Among other arrays, one set of keywords would not do for all."""
+        files, refusals = some_files(listing, EXTENSIONS), []
+        for file in files if all(file.suffix == ".nwb" for file in files) else ():
+            try:
+                return nwb_advice(file, given)
+            except BadData as bad:
+                refusals.append(f"{file.location}: {bad}")
+        if refusals:
+            raise LoaderError(refusals[0])
+        if files and "key" not in given and all(map(_is_of_lfads, files)):
+            return Advice(
+                {"key": _LFADS}, "This takes the training trials. Those for validation need a loader of their own."
+            )
+        return Advice({})
+
+    def check_skipped(self, guess: Guess, bad: Sequence[Skipped]) -> None:
+        """A sound file that needs other keywords is no damage, so skipping it would be bad advice."""
+        if unlike := [item for item in bad if re.search(r"\b(key|axes|trials|bin_seconds)=", item.fix)]:
+            raise LoaderError(
+                f"{guess.shown()}: these recordings need other keywords than the rest:",
+                *(f"  {item}. {item.fix}." for item in unlike[:10]),
+                "Name one kind by a file, a folder or a glob.",
+            )
+
+    def add_facts(self, found: dict[str, Any], guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+        found["sessions"] = {session.name: list(session.shape) for session in loader.sessions}
+
+    def detail_lines(self, found: Mapping[str, Any]) -> list[str]:
+        shapes = [f"{name} {shape}" for name, shape in found["sessions"].items()]
+        return ["", "Sessions [trials, time, neurons]:", "  " + some(shapes, 20)]
+
+    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+        drawing.series(figure, loader, batch, "Greys", xlabel="time", ylabel="neuron")
 
 
 def _is_of_lfads(file: File) -> bool:
     with contextlib.suppress(BadData), open_arrays(file, Limits()) as arrays:
         return _LFADS in arrays and "train_data" not in arrays
     return False
-
-
-def check_skipped(path: str, bad: Sequence[Skipped]) -> None:
-    """A sound file that needs other keywords is no damage, so skipping it would be bad advice."""
-    if unlike := [item for item in bad if re.search(r"\b(key|axes|trials|bin_seconds)=", item.fix)]:
-        lines = "".join(f"\n  {item}. {item.fix}." for item in unlike[:10])
-        raise LoaderError(
-            f"{path}: these recordings need other keywords than the rest:{lines}\n"
-            "Name one kind by a file, a folder or a glob."
-        )
 
 
 def nwb_advice(file: File, given: Mapping[str, Any]) -> Advice:
