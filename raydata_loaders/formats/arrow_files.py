@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata_loaders.files.parsing import parsing
+from raydata_loaders.errors import BadData
+from raydata_loaders.files.parsers import parsing
 from raydata_loaders.files.streams import open_binary
 from raydata_loaders.formats.names import Path, dotted, find_path, no_column
-from raydata_loaders.formats.rows import Batch, Block, Format, Wanted
+from raydata_loaders.formats.rows import Batch, Block, Format, Wanted, in_blocks
 
 _BATCH_BYTES = 8 << 20
 _BATCH_ROWS = 1 << 16
+_PARQUET_ROWS = 8192
+_WORST_BYTES = 64 << 20  # of a batch in which every row has the longest value of each dictionary
+_BUFFER_BYTES = 4 << 20  # for all columns of a local file together
+_REMOTE_BUFFER_BYTES = 256 << 20  # Filling a buffer takes a request.
+_ASSUMED_BYTES = 1 << 16
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def arrow_fields(node: pa.Schema | pa.DataType) -> Sequence[tuple[str, pa.DataType]]:
@@ -35,6 +44,29 @@ def select(batch: pa.RecordBatch, paths: Sequence[Path | None], names: Sequence[
         fields.append(pa.field(name, array.type, metadata=metadata))
         arrays.append(array)
     return pa.record_batch(arrays, schema=pa.schema(fields, batch.schema.metadata))
+
+
+def _leaves(array: pa.Array) -> Iterator[pa.Array]:
+    """The arrays of plain values, or of dictionary codes, in a column that may be nested."""
+    if isinstance(array, pa.ExtensionArray):
+        yield from _leaves(array.storage)
+    elif pa.types.is_struct(array.type):
+        for field in array.flatten():
+            yield from _leaves(field)
+    elif isinstance(array.type, _LISTS):
+        yield from _leaves(array.flatten())
+    else:
+        yield array
+
+
+def _longest(array: pa.Array, measure: Callable[[pa.Array], pa.Array] = pc.binary_length) -> int:
+    """The length of the longest string, or with a dictionary of the longest that could occur. 0 for other types."""
+    array = array.dictionary if pa.types.is_dictionary(array.type) else array
+    array = array.cast(pa.large_string()) if array.type == pa.string_view() else array
+    texts, binary = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())
+    if array.type in texts or (array.type in binary and measure is pc.binary_length):
+        return pc.max(measure(array)).as_py() or 0
+    return 0
 
 
 class _Columnar(Format):
@@ -56,7 +88,8 @@ class _Columnar(Format):
 
     def columns(self) -> list[str]:
         with self._stream() as stream:
-            return self._open(stream)[1].names
+            # pandas stores the index of a filtered frame under such a name.
+            return [name for name in self._open(stream)[1].names if not re.fullmatch(r"__index_level_\d+__", name)]
 
     def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]:
         with self._stream() as stream:
@@ -70,16 +103,33 @@ class _Columnar(Format):
                 for top in {path[0] for path in paths if path}:
                     whole.column(top).validate(full=True)
                 columns = select(whole, paths, wanted.names)
-                step = _batch_rows(columns.num_rows, columns.nbytes)
+                step = self._rows_at_once(columns)
                 for at in range(0, columns.num_rows, step):
                     part = columns.slice(at, step)
                     numbers = self.count + 1 + np.arange(part.num_rows)
                     self.count += part.num_rows
                     yield Block.of(Batch(numbers, part))
 
+    def _rows_at_once(self, columns: pa.RecordBatch) -> int:
+        """It also refuses a text that is too long, as the formats of text do."""
+        worst = 0
+        for leaf in (leaf for column in columns.columns for leaf in _leaves(column)):
+            if (longest := _longest(leaf)) > self.limits.line_length:
+                self.limits.check("line_length", _longest(leaf, pc.utf8_length), "the length of a text")
+            if pa.types.is_dictionary(leaf.type):
+                worst += longest * len(leaf)
+        return _batch_rows(columns.num_rows, columns.nbytes, worst)
 
-def _batch_rows(rows: int, size: int) -> int:
-    return max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(1, size)))
+
+def _batch_rows(rows: int, usual: int, worst: int) -> int:
+    """How many rows make a batch, if `rows` of them take `usual` bytes, and `worst` at most."""
+    return max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(1, usual), rows * _WORST_BYTES // max(1, worst)))
+
+
+def _parquet(stream: BinaryIO, buffer_size: int = 1 << 20, **options: Any) -> Any:
+    import pyarrow.parquet as pq
+
+    return pq.ParquetFile(stream, page_checksum_verification=True, buffer_size=buffer_size, pre_buffer=False, **options)
 
 
 class Parquet(_Columnar):
@@ -88,10 +138,21 @@ class Parquet(_Columnar):
     what = "a Parquet file"
 
     def _open(self, stream: BinaryIO) -> tuple[Any, pa.Schema]:
-        import pyarrow.parquet as pq
-
-        reader = pq.ParquetFile(stream, page_checksum_verification=True, buffer_size=1 << 20, pre_buffer=False)
+        reader = _parquet(stream)
         return reader, reader.schema_arrow
+
+    def _int96_unit(self, reader: Any, stream: BinaryIO, groups: list[int], paths: list[Path]) -> str:
+        """Arrow reads Spark's INT96 times in ns, where a year such as 9999 wraps round. If there is one, in us."""
+        names = [each.path for each in reader.schema if each.physical_type == "INT96" and (each.path,) in paths]
+        if not names:
+            return "ns"
+        coarse = _parquet(stream, metadata=reader.metadata, coerce_int96_timestamp_unit="us")
+        for batch in coarse.iter_batches(row_groups=groups, columns=names, use_threads=False):
+            if any(
+                (pc.max(pc.abs(times.view(pa.int64()))).as_py() or 0) > (1 << 63) // 1000 for times in batch.columns
+            ):
+                return "us"
+        return "ns"
 
     def _batches(self, reader: Any, stream: BinaryIO, paths: list[Path], start: int, stop: int) -> Iterator[Any]:
         groups = [reader.metadata.row_group(at) for at in range(reader.num_row_groups)]
@@ -99,10 +160,47 @@ class Parquet(_Columnar):
         # Whatever offsets the footer claims, each group falls to one piece, and they stay in order.
         claimed = [min(max(0, group.column(0).data_page_offset), self.file.size - 1) for group in groups]
         mine = [at for at, offset in enumerate(np.maximum.accumulate(claimed)) if start <= offset < stop]
-        if mine:
-            rows = _batch_rows(sum(groups[at].num_rows for at in mine), sum(groups[at].total_byte_size for at in mine))
-            # Those sizes are of encoded pages, which can be far smaller than the values.
-            yield from reader.iter_batches(min(rows, 8192), mine, list(map(".".join, paths)), use_threads=False)
+        if not mine:
+            return
+        names = list(map(".".join, paths))
+        wanted = set(paths)
+        leaves = [
+            at
+            for at, path in enumerate(reader.reader.column_paths)
+            if not wanted.isdisjoint(itertools.accumulate((name,) for name in path))
+        ]
+        rows = min(self._safe_rows(reader, stream, at, leaves) for at in mine)
+        # Each column that is read has a buffer of its own.
+        room = _REMOTE_BUFFER_BYTES if self.file.location.remote else _BUFFER_BYTES
+        buffer_size = min(1 << 20, max(4096, room // max(1, len(leaves))))
+        unit = self._int96_unit(reader, stream, mine, paths)
+        reader = _parquet(stream, buffer_size, metadata=reader.metadata, coerce_int96_timestamp_unit=unit)
+        yield from reader.iter_batches(rows, mine, names, use_threads=False)
+
+    def _safe_rows(self, reader: Any, stream: BinaryIO, number: int, leaves: Sequence[int]) -> int:
+        """How many rows of a row group to decode at once. The footer has only sizes of pages, which are encoded."""
+        group = reader.metadata.row_group(number)
+        if not group.num_rows:
+            return _PARQUET_ROWS
+        usual = worst = 0
+        for leaf in leaves:
+            chunk, column = group.column(leaf), reader.schema.column(leaf)
+            size = chunk.total_uncompressed_size
+            usual += max(size, chunk.num_values * (column.length or 4))
+            if chunk.physical_type != "BYTE_ARRAY":
+                continue
+            if column.logical_type.type == "STRING":  # Before a page is unpacked. A character takes up to 4 bytes.
+                least = (size - _ASSUMED_BYTES) / max(1, chunk.num_values) / 4
+                self.limits.check("line_length", least, "the length of a text")
+            if "DELTA_BYTE_ARRAY" in chunk.encodings:  # A value may repeat the last one, and nothing tells its size.
+                worst += chunk.num_values * min(size, _ASSUMED_BYTES)
+            elif chunk.has_dictionary_page and chunk.num_values * size > _WORST_BYTES // len(leaves):
+                coded = _parquet(stream, metadata=reader.metadata, read_dictionary=[column.path])
+                first = next(coded.reader.iter_batches(1, [number], [leaf], use_threads=False))
+                worst += chunk.num_values * max(map(_longest, _leaves(first.column(0))))
+            elif chunk.has_dictionary_page:
+                worst += chunk.num_values * size
+        return min(_PARQUET_ROWS, _batch_rows(group.num_rows, usual, worst))
 
 
 class Ipc(_Columnar):
@@ -137,6 +235,13 @@ class Ipc(_Columnar):
                 return
             if offset >= start:
                 yield batch
-        if offset == self.file.size == stop:
-            problem = "the Arrow stream has no end mark, so its writer may have stopped early"
-            self.notice("unfinished_streams", problem, "Write it again, and close the writer")
+        self._unfinished = offset == self.file.size == stop
+
+    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]:
+        """What an unfinished stream lacks counts as one bad row, so `on_error="skip"` gives the rows that it has."""
+        self._unfinished = False
+        yield from super().blocks(wanted, start, stop)
+        if self._unfinished:
+            problem = "the Arrow stream has no end mark, so its writer may have stopped here"
+            lost = BadData(problem, "Write it again, and close the writer")
+            yield from in_blocks([(self.count + 1, lost)], wanted.names, strings=False)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files import compression
 from raydata_loaders.files.text import codec_name
-from raydata_loaders.options import one_of, strings
+from raydata_loaders.options import keywords_of, one_of, strings
 
 _TEXT = {".txt": "txt", ".tsv": "tsv", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
 _BINARY = {".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow"}
@@ -26,12 +26,23 @@ def ending_of(name: str) -> str:
     return posixpath.splitext(stem)[1] if ending in _PACKED else ending
 
 
+class DialectKeywords(TypedDict, total=False):
+    """The fields of `Dialect`, for the signatures of the recipes that read text files."""
+
+    names: Sequence[str] | None
+    encoding: str | None
+    delimiter: str | None
+    quoting: bool | None
+    format: str | None
+    stray_cr: str | None
+
+
 @dataclass(frozen=True)
 class Dialect:
     """How to read text files and tables. Its fields are the user's keywords, and None leaves one to the file.
 
-    `names` stands in for a header, `quoting` says whether quotation marks wrap fields, and `format` overrules the
-    ending of a text file.
+    `names` stands in for a header, `quoting` says whether quotation marks wrap fields, `format` overrules the
+    ending of a text file, and `stray_cr` says what a lone CR means among lines that end in LF.
     """
 
     names: Sequence[str] | None = None
@@ -39,12 +50,19 @@ class Dialect:
     delimiter: str | None = None
     quoting: bool | None = None
     format: str | None = None
+    stray_cr: str | None = None
+
+    @classmethod
+    def among(cls, keywords: Mapping[str, Any]) -> Dialect:
+        """From those of a recipe's keywords that are its fields."""
+        return cls(**keywords_of(DialectKeywords, keywords))
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", strings("names", self.names) if self.names else None)
         object.__setattr__(self, "encoding", codec_name(self.encoding) if self.encoding else None)
         one_of("quoting", self.quoting, (None, True, False))
         one_of("format", self.format, (None, "txt", "csv", "tsv", "jsonl", "conll"))
+        one_of("stray_cr", self.stray_cr, (None, "space", "newline"))
         mark = self.delimiter
         if mark is not None and (not isinstance(mark, str) or len(mark) != 1 or mark in '"\r\n'):
             raise LoaderError(f'delimiter={mark!r} cannot separate fields. Pass one character, such as "|" or "\\t".')
@@ -59,7 +77,13 @@ class Dialect:
         ending = ending_of(name)
         return _BINARY.get(ending) or self.format or _TEXT.get(ending, "txt")
 
+    @property
+    def for_stray_cr(self) -> str:
+        """The character that takes its place."""
+        return " " if self.stray_cr == "space" else "\n"
+
     def quoted(self, name: str) -> bool:
+        """By the name alone. The rows of a file with tabs or bars may show otherwise."""
         return self.format_of(name) == "csv" if self.quoting is None else self.quoting
 
     def pieces(self, name: str, size: int, piece_bytes: int) -> list[tuple[int, int]]:

@@ -7,19 +7,20 @@ import glob
 import json
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.listing import Listing, list_files
 from raydata_loaders.files.location import Location
-from raydata_loaders.formats.dialect import EXTENSIONS, ending_of
-from raydata_loaders.notices import Notice
+from raydata_loaders.formats.dialect import ending_of
+from raydata_loaders.notices import Notice, refuse_doubts
 
-# A folder gives these only if it has no other tables. They are often a converted copy of those, and saved
-# positions in such a folder count without them.
-_SECOND_CHOICE = (".arrow", ".feather", ".zstd")
+_ARROW = (".arrow", ".feather")
+_MAGIC = re.compile(r"[*?\[]")
 _UNDERSCORED = re.compile(r"((?:[^/]*/)*?)_[^/=]*/")
-_NOTES = re.compile(r"(read_?me|licen[cs]e|copying|notice|changelog|citation|requirements)(\.|$)", re.IGNORECASE)
+_NOTES = re.compile(r"(read_?me|licen[cs]e|copying)\.", re.IGNORECASE)
+# Among plain texts, these could also be the topics of a corpus.
+_LIKELY_NOTES = re.compile(r"(notice|changelog|citation|requirements)\.", re.IGNORECASE)
 
 
 def _saved_shards(state: Location) -> list[str] | None:
@@ -52,64 +53,112 @@ def _not_rows(listing: Listing) -> set[str]:
     return found
 
 
-def list_tables(
-    roots: Sequence[Location], extensions: Sequence[str] | None, natural: bool = False, exclude: Collection[str] = ()
-) -> Listing:
+def _without(listing: Listing, names: Collection[str]) -> Listing:
+    kept = [at for at, name in enumerate(listing.names) if name not in names]
+    return dataclasses.replace(listing, names=[listing.names[at] for at in kept], stats=listing.stats[kept])
+
+
+def list_tables(roots: Sequence[Location], extensions: Sequence[str] | None, exclude: Collection[str] = ()) -> Listing:
     """As `list_files`, without the files that only accompany Arrow data. One that is named outright always stays."""
-    listing = list_files(roots, extensions, natural, exclude)
-    if not any(name.lower().endswith(_SECOND_CHOICE) for name in listing.names):
+    listing = list_files(roots, extensions, exclude)
+    if not any(name.lower().endswith(_ARROW) for name in listing.names):
         return listing
-    named, asked = {root.path for root in roots}, {posixpath.splitext(root.name)[1].lower() for root in roots}
-    excluded = {(listing.base / name).path for name in _not_rows(listing)} - named
-    saved = {posixpath.dirname(path) for path in excluded if path.endswith("/state.json")}
-    paths = sorted({(listing.base / name).path for name in listing.names} - excluded - named)
-    unasked = tuple(ending for ending in _SECOND_CHOICE if ending not in asked)
-    second = [path for path in paths if path.lower().endswith(unasked) and posixpath.dirname(path) not in saved]
-    if all(path.lower().endswith(_SECOND_CHOICE) for path in paths):
-        second = []
-    excluded.update(second)
-    kept = [at for at, name in enumerate(listing.names) if (listing.base / name).path not in excluded]
-    names, passed_over = [listing.names[at] for at in kept], [*listing.passed_over, *second]
-    return dataclasses.replace(listing, names=names, stats=listing.stats[kept], passed_over=passed_over)
+    named = {root.path for root in roots}
+    return _without(listing, {name for name in _not_rows(listing) if (listing.base / name).path not in named})
 
 
-def _pattern(listing: Listing, name: str) -> str:
+def by_folder(folders: Sequence[Location], base: Location, names: Iterable[str]) -> dict[Location, list[str]]:
+    """Each of `names`, which count from `base`, as it is called in the deepest of `folders` that holds it, if any."""
+    by_path = {folder.path.rstrip("/"): folder for folder in folders}
+    inside: dict[str, list[str]] = {}
+    for name in names:
+        path = above = posixpath.join(base.path, name)
+        while above and above not in by_path:
+            above = above.rpartition("/")[0]
+        if above and above != path:
+            inside.setdefault(above, []).append(path[len(above) + 1 :])
+    return {by_path[path]: below for path, below in inside.items()}
+
+
+def pattern(folder: Location, rest: str) -> str:
+    return f"{glob.escape(str(folder).rstrip('/'))}/{rest}"
+
+
+def _endings(name: str) -> str:
+    """With that of any compression: ".csv.gz" for "a.csv.gz"."""
+    return name[name.lower().rindex(ending_of(name)) :]
+
+
+def of_its_kind(folder: Location, name: str) -> str:
     """A glob for the files that end as `name` does."""
-    return f"{glob.escape(str(listing.base))}/**/*{name[name.lower().rindex(ending_of(name)) :]}"
+    return pattern(folder, f"**/*{_endings(name)}")
 
 
-def _passed_over(listing: Listing) -> Iterator[Notice]:
-    if paths := [path for path in listing.passed_over if path.lower().endswith(_SECOND_CHOICE)]:
-        problem = "it was passed over, since the folder has text files or tables of another kind"
-        fix = f"Name the files that you want with a glob, such as {_pattern(listing, paths[0])!r}"
-        yield Notice("passed_over_files", str(listing.base.with_path(paths[0])), problem, fix, len(paths))
+def _is_txt(name: str) -> bool:
+    return ending_of(name) == ".txt"
 
 
-def _underscored(listing: Listing) -> Iterator[Notice]:
-    matches = [found for name in listing.names if (found := _UNDERSCORED.match(name))]
-    if 0 < len(matches) < len(listing.names):
-        others = glob.escape(str(listing.base / matches[0][1])) + "[!_]*"
-        problem = (
-            "it was read as data, but Spark and its like keep copies and logs in folders with a leading underscore"
-        )
-        fix = f"Leave the folder out with a glob such as {others!r}, or rename it if it holds data"
-        yield Notice("underscored_files", str(listing.base / matches[0].string), problem, fix, len(matches))
+def _notes(names: Sequence[str], is_plain: Callable[[str], bool]) -> set[str]:
+    plain = list(filter(is_plain, names))
+    notes = {name for name in plain if _NOTES.match(posixpath.basename(name))}
+    if len(plain) < len(names):
+        notes |= {name for name in plain if _LIKELY_NOTES.match(posixpath.basename(name))}
+    return notes if len(notes) < len(names) else set()
 
 
-def _notes(listing: Listing) -> Iterator[Notice]:
-    """Files that are named as notes are, and any plain text among tables."""
-    notes = {name for name in listing.names if _NOTES.match(posixpath.basename(name))}
-    plain = {name for name in listing.names if ending_of(name) == ".txt"}
-    table = next((name for name in listing.names if name not in plain and name.lower().endswith(EXTENSIONS)), None)
-    notes |= plain if table else set()
-    if 0 < len(notes) < len(listing.names):
-        fix = (
-            f"a glob such as {_pattern(listing, table)!r}" if table and notes == plain else "a list of the other files"
-        )
-        problem = "it was read as data, but it may be a note about the other files"
-        yield Notice("notes_read_as_data", str(listing.base / min(notes)), problem, f"If so, pass {fix}", len(notes))
+def _underscored(folder: Location, names: Sequence[str]) -> Iterator[Notice]:
+    matches = [found for name in names if (found := _UNDERSCORED.match(name))]
+    if 0 < len(matches) < len(names):
+        others = pattern(folder, "*/" * matches[0][1].count("/") + "[!_]*")
+        problem = "it may not be data, as Spark and its like keep copies and logs in folders with a leading underscore"
+        fix = f"Leave the folder out with a glob such as {others!r}. If it holds data, add it to a list of the paths"
+        yield Notice("underscored_files", str(folder / matches[0].string), problem, fix, len(matches))
 
 
-def review(listing: Listing) -> list[Notice]:
-    """For `Scanner.review`: what is doubtful about a listing from `list_tables`."""
-    return [*_passed_over(listing), *_underscored(listing), *_notes(listing)]
+def _odd_ones(names: Sequence[str], is_plain: Callable[[str], bool]) -> tuple[list[str], str]:
+    """The files that may not be data, and what they may be instead."""
+    plain = list(filter(is_plain, names))
+    if 0 < len(plain) < len(names):
+        return plain, "a note about the tables"
+    arrows = [name for name in names if name.lower().endswith(_ARROW)]
+    if 0 < len(arrows) < len(names):
+        return arrows, "a converted copy of the other tables"
+    firsts: dict[str, str] = {}
+    if twins := [name for name in names if firsts.setdefault(name.removesuffix(_endings(name)), name) != name]:
+        return twins, "a copy of the file of the same name beside it"
+    return [name for name in plain if _LIKELY_NOTES.match(posixpath.basename(name))], "a note about the other files"
+
+
+def _mixed(folder: Location, names: Sequence[str], is_plain: Callable[[str], bool]) -> Iterator[Notice]:
+    odd, what = _odd_ones(names, is_plain)
+    if 0 < len(odd) < len(names):
+        others, both = of_its_kind(folder, min(set(names).difference(odd))), of_its_kind(folder, odd[0])
+        fix = f"If so, pass a glob such as {others!r}. To read both kinds, pass {[others, both]}"
+        if others == both:
+            fix = f"If so, pass a list of the other files. To read them all, pass {both!r}"
+        yield Notice("mixed_files", str(folder / odd[0]), f"it may be {what}", fix, len(odd))
+
+
+def _folder_of(root: Location, listing: Listing) -> Location:
+    """For a glob, the folder that it counts from. Any other root stays as it is."""
+    while _MAGIC.search(root.path[len(listing.base.path) :]) and not root.is_folder() and not root.stat():
+        root = root.parent
+    return root
+
+
+def only_data(roots: Sequence[Location], listing: Listing, is_plain: Callable[[str], bool] = _is_txt) -> Listing:
+    """A listing of tables without its READMEs and licences. It raises if other files may not be data.
+
+    A file that is named outright, or by a glob that ends in an extension, is taken whatever it is.
+    """
+    folders = [_folder_of(root, listing) for root in roots]
+    globs = [root for root, folder in zip(roots, folders, strict=True) if root != folder]
+    asked = {posixpath.splitext(root.name)[1].lower() for root in globs}
+    left_out = set()
+    for folder, names in by_folder(folders, listing.base, listing.names).items():
+        unasked = [name for name in names if posixpath.splitext(name)[1].lower() not in asked]
+        notes = _notes(unasked, is_plain)
+        refuse_doubts(_underscored(folder, [name for name in names if name not in notes]))
+        refuse_doubts(_mixed(folder, [name for name in unasked if name not in notes], is_plain))
+        left_out |= {posixpath.relpath((folder / name).path, listing.base.path) for name in notes}
+    return _without(listing, left_out)

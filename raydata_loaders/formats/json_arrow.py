@@ -72,6 +72,15 @@ def _fields(data: bytes, lines: pa.Array, keys: Sequence[str]) -> pa.RecordBatch
     return fields if same else _read(data, schema, "ignore")
 
 
+def has_only_keys_of(run: str, records: Sequence[object]) -> bool:
+    """Whether all lines of a run certainly have no keys but those of these `records`."""
+    try:
+        _read(run.encode(), pa.schema(arrow_fields(pa.array(records).type)), "error")
+    except (pa.ArrowException, TypeError, OverflowError, ValueError, IndexError):
+        return False
+    return True
+
+
 def parse(run: str, keys: Sequence[str], limits: Limits) -> Parsed | None:
     """At least those of `keys` that the lines have. None means that Python must look at each line."""
     data = run.encode()

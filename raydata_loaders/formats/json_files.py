@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ from raydata_loaders.formats.names import (
     no_column,
 )
 from raydata_loaders.formats.rows import HEAD_ROWS, Batch, Block, Format, Row, Wanted, in_blocks
+
+_CALL_IT_JSON = "If the file is one JSON list, call it .json"
 
 
 def _follow(record: Any, path: Path) -> Any:
@@ -90,7 +92,7 @@ class Json(Format):
         except BadData as bad:
             return bad
         except (ValueError, RecursionError) as error:
-            fix = "If the file is one JSON list, call it .json" if line.strip() == "[" else "Mend the line"
+            fix = _CALL_IT_JSON if line.replace(" ", "").strip() in ("[", "[{") else "Mend the line"
             return BadData(f"it is not valid JSON ({getattr(error, 'msg', error)})", fix)
 
     def _first_lines(self, count: int) -> list[Any]:
@@ -125,13 +127,25 @@ class Json(Format):
     def _head(self, wanted: Wanted) -> list[Any]:
         """The first records, each a JSON value or what is wrong with its line."""
         if self._by_line:
-            return self._first_lines(HEAD_ROWS)
+            head = self._first_lines(HEAD_ROWS)
+            if head and isinstance(head[0], BadData) and head[0].fix == _CALL_IT_JSON:
+                raise head[0]
+            return head
         return list(itertools.islice(self._records(wanted), HEAD_ROWS))
 
     def columns(self) -> list[str]:
         head = self._head(Wanted(()))
         keys = dict.fromkeys(key for record in head if isinstance(record, dict) for key in record)
         return list(keys or self.dialect.names or ["text"])
+
+    def keys(self, start: int, stop: int) -> Iterator[str]:
+        def telling(run: str) -> Iterable[Any]:
+            lines = list(filter(str.strip, run.split("\n")))
+            first = list(map(self._load, lines[:HEAD_ROWS]))
+            return first if json_arrow.has_only_keys_of(run, first) else map(self._load, lines)
+
+        for records in map(telling, self.text.runs(start, stop)) if self._by_line else [self._records(Wanted(()))]:
+            yield from dict.fromkeys(key for record in records if isinstance(record, dict) for key in record)
 
     def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]:
         head = self._head(wanted)

@@ -18,9 +18,9 @@ from raydata_loaders.formats.names import find_column, find_columns, folded
 from raydata_loaders.formats.rows import HEAD_ROWS, Batch, Block, Format, Row, Wanted, in_blocks
 
 _CONLL_U = ("id", "text", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_TITLE_LINES = 2
 _OBJECT = re.compile(r'\s*\{\s*".*\}\s*')
 _ID = re.compile(r"(?=\S*\d)(\w[\w.]*[-_][\w.-]+|[A-Za-z]+\d{3}\w*)(\s|$)")
-_SIDE = re.compile(r"(?<![a-z])(src|tgt|trg|source|target)(?![a-z])")
 
 
 def _is_conll(lines: Sequence[str]) -> bool:
@@ -30,15 +30,25 @@ def _is_conll(lines: Sequence[str]) -> bool:
     return len(rows) > 2 and len(set(map(len, rows))) == 1 and len(rows[0]) > 1 and tags == len(rows)
 
 
+def _is_header(lines: Sequence[str], column: str, is_top: bool) -> bool:
+    """Whether the first line names `column`. Further down in a file, the other lines must have its fields too."""
+    for mark in ",;|\t":
+        header = [folded(cell.strip('" ')) for cell in lines[0].split(mark)]
+        fits = len(lines) > 1 and all(line.count(mark) >= len(header) - 1 for line in lines)
+        if len(header) > 1 and folded(column) in header and (is_top or fits):
+            return True
+    return False
+
+
 def _other_form(name: str, lines: Sequence[str], column: str) -> tuple[str, str] | None:
     """What these first lines of plain text look like instead, and the keywords that would read that."""
-    if lines and all(map(_OBJECT.fullmatch, lines)):
+    if 2 * sum(bool(_OBJECT.fullmatch(line)) for line in lines) > len(lines):
         return "JSON Lines", 'format="jsonl"'
     if ending_of(name).startswith(".conll") or _is_conll(lines):
         return "CoNLL, with a token on each line", 'format="conll"'
-    header = [folded(cell.strip('" ')) for cell in re.split("[,;|]", lines[0])] if lines else []
-    if len(header) > 1 and folded(column) in header:
+    if any(_is_header(lines[at : at + 3], column, at == 0) for at in range(min(len(lines), _TITLE_LINES + 1))):
         return "a table with a header", 'format="csv"'
+    lines = lines[_TITLE_LINES:] if len(lines) > 4 * _TITLE_LINES else lines
     for mark in "|\t":
         if len(lines) > 1 and len({line.count(mark) for line in lines}) == 1 and mark in lines[0].strip():
             return f"a table of {lines[0].count(mark) + 1} columns", f"delimiter={mark!r} and names= for its columns"
@@ -68,33 +78,22 @@ class PlainText(Delimited):
         if not wanted.required or self._is_table(wanted.required):
             yield from super().blocks(wanted, start, stop)
             return
-        name, unsettled = posixpath.basename(self.file.name).lower(), self.dialect.format is None
-        other = _other_form(name, self._head, wanted.required[0]) if unsettled else None
+        name = posixpath.basename(self.file.name).lower()
+        other = None if self.dialect.format else _other_form(name, self._head, wanted.required[0])
         if other and start == 0:
-            problem = f"each whole line was read as text, but the file looks like {other[0]}"
+            problem = f"its name says plain text, but it looks like {other[0]}"
             self.notice("not_plain_text", problem, f'Pass {other[1]}, or format="txt" if it is plain text')
-        # Prose has blank lines as a matter of course. One side of a translation is named for its side or language.
-        is_side = unsettled and not other and (ending_of(name) != ".txt" or _SIDE.search(name))
         self.text.strays = 0
         for run in self.text.runs(start, stop):
             lines = run.split("\n")
             kept = np.fromiter(map(bool, map(str.strip, lines)), bool, len(lines))
-            if blanks := np.flatnonzero(~kept).tolist():
-                self._note_blanks(self.count + blanks[0] + 1, len(blanks), bool(is_side))
+            self.counts["blank_lines"] += int(np.count_nonzero(~kept))
             column = pa.array(lines, pa.string()).filter(kept)
             arrays = [column, *(pa.nulls(len(column)) for _ in wanted.optional)]
             batch = Batch(self.count + 1 + np.flatnonzero(kept), pa.record_batch(arrays, names=wanted.names))
             self.count += len(lines)
             yield Block.of(batch)
-        self.note_strays()
-
-    def _note_blanks(self, first: int, count: int, is_side: bool) -> None:
-        if is_side:
-            problem = "a blank line is no sample, so the ids below it do not line up with those of another file"
-            fix = 'Read aligned files together, as {"en": path, "de": path}, or pass format="txt" if it stands alone'
-            self.notice("blank_lines_in_aligned_text", problem, fix, first, count)
-        else:
-            self.counts["blank_lines"] += count
+        self.asks_about_strays()
 
 
 class Conll(Format):

@@ -5,7 +5,7 @@
         ...
     return Found(samples, info, records.counts, records.count)
 
-A scanner of tables also uses `dialect.EXTENSIONS`, `Dialect.pieces`, `counted_in` and `folders.review`.
+A scanner of tables also uses `dialect.EXTENSIONS`, `Dialect.pieces` and `counted_in`.
 """
 
 from __future__ import annotations
@@ -26,11 +26,12 @@ from raydata_loaders.formats.arrow_files import Ipc, Parquet
 from raydata_loaders.formats.delimited import Delimited
 from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.formats.json_files import Json
-from raydata_loaders.formats.names import find_column
+from raydata_loaders.formats.names import find_column, folded
 from raydata_loaders.formats.plain_text import Conll, PlainText
 from raydata_loaders.formats.rows import HEAD_ROWS, Batch, Block, Format, Notify, Reject, Row, Wanted, good_rows
 from raydata_loaders.options import Limits
 
+_MOST_LATE_KEYS = 4096
 _FORMATS: dict[str, type[Format]] = {
     "txt": PlainText,
     "conll": Conll,
@@ -97,6 +98,17 @@ class Records:
     def columns(self) -> list[str]:
         """The names of the columns. In JSON they are the keys of the first records, and plain text has "text"."""
         return [*self._own, *(key for key in self._partitions if find_column(key, self._own) is None)]
+
+    def all_columns(self, start: int, stop: int) -> list[str]:
+        """`columns()`, and the keys that later records of JSON have in a range. Finding those takes a pass over it."""
+        names = self.columns()
+        known, late = set(map(folded, names)), dict[str, None]()
+        for key in self._format.keys(start, stop):
+            if key not in late and folded(key) not in known:
+                late[key] = None
+            if len(late) > _MOST_LATE_KEYS:
+                raise BadData(f"its records have more than {_MOST_LATE_KEYS:,} different keys", "Name some in columns=")
+        return [*names, *late]
 
     def rows(
         self, wanted: Sequence[str], start: int = 0, stop: int | None = None, optional: Sequence[str] = ()

@@ -45,6 +45,25 @@ class Wanted(NamedTuple):
         return [*self.required, *self.optional]
 
 
+def _without_times(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_times(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_without_times(kind.value_type))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(_without_times(kind.value_type), kind.list_size)
+    return pa.type_for_alias(f"int{kind.bit_width}") if pa.types.is_temporal(kind) else kind
+
+
+def python_values(column: pa.Array) -> list[Any]:
+    """Times that Python's own types cannot hold, such as those after the year 9999, count their unit."""
+    try:
+        return column.to_pylist()
+    except (OverflowError, ValueError):
+        column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+        return column.view(_without_times(column.type)).to_pylist()
+
+
 class Batch(NamedTuple):
     """Good rows: their `[N]` int64 numbers, and their columns under the names that were asked for."""
 
@@ -52,7 +71,7 @@ class Batch(NamedTuple):
     columns: pa.RecordBatch
 
     def rows(self) -> Iterator[Row]:
-        values = zip(*(column.to_pylist() for column in self.columns.columns), strict=True)
+        values = zip(*map(python_values, self.columns.columns), strict=True)
         return zip(self.numbers.tolist(), values, strict=False)
 
 
@@ -79,20 +98,27 @@ class Format(abc.ABC):
 
     @functools.cached_property
     def text(self) -> Text:
-        return Text(self.file, self.dialect.encoding, self.limits)
+        return Text(self.file, self.dialect.encoding, self.limits, self.dialect.for_stray_cr)
 
     def numbered(self, items: Iterable[T]) -> Iterator[tuple[int, T]]:
         for self.count, item in enumerate(items, 1):
             yield self.count, item
 
-    def note_strays(self) -> None:
-        if self.text.strays:
-            problem = "among lines that end in LF, a lone carriage return (CR) was taken for the end of a row"
-            fix = "If it lies inside a row, remove it, for example with `tr -d '\\r'`, and if not, make it an LF"
-            self.notice("stray_line_ends", problem, fix, cases=self.text.strays)
+    def asks_about_strays(self) -> bool:
+        """Give a notice if a stray CR has been read, and the user has not said what it means."""
+        if not self.text.strays or self.dialect.stray_cr:
+            return False
+        problem = "among lines that end in LF, it has a lone carriage return (CR), which may or may not end a row"
+        fix = 'Pass stray_cr="space" if it lies inside a row, or stray_cr="newline" if it ends one'
+        self.notice("stray_line_ends", problem, fix, cases=self.text.strays)
+        return True
 
     @abc.abstractmethod
     def columns(self) -> list[str]: ...
+
+    def keys(self, start: int, stop: int) -> Iterable[str]:
+        """In a format whose records each have keys of their own, those of all records in a range."""
+        return ()
 
     @abc.abstractmethod
     def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]: ...

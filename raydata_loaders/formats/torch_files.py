@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import pickle
 import re
-import struct
 import warnings
 import zipfile
-import zlib
 from typing import Any
 
 import numpy as np
 
-from raydata_loaders.columns import Column, carrier
+from raydata_loaders.arrays import Column, carrier
 from raydata_loaders.errors import BadData
 from raydata_loaders.files.listing import File
-from raydata_loaders.files.location import Location
-from raydata_loaders.files.mapping import map_local
-from raydata_loaders.files.parsing import parsing
+from raydata_loaders.files.maps import map_local
+from raydata_loaders.files.parsers import parsing
+from raydata_loaders.formats.numpy_files import member_bytes, member_start
 from raydata_loaders.options import Limits
 
 
@@ -26,6 +24,10 @@ def _numpy_globals() -> list[Any]:
     builders = {"_reconstruct": np.zeros(1).__reduce__()[0], "scalar": np.float32(0).__reduce__()[0]}
     named = [(fn, f"numpy.{core}.multiarray.{name}") for name, fn in builders.items() for core in ("core", "_core")]
     return [*named, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDUS"}]
+
+
+def _is_utf8(path: str) -> bool:
+    return path.encode(errors="replace").decode() == path
 
 
 class TorchFile:
@@ -37,12 +39,12 @@ class TorchFile:
     def __init__(self, path: str, limits: Limits, file: File | None = None) -> None:
         import torch
 
-        self._records: list[tuple[int, int]] = []
+        self._records: list[tuple[int, np.ndarray]] = []  # the offset and the bytes of each
         with parsing("a file from torch.save", "Save it again", file), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._data = map_local(Location(path))
+            self._data = map_local(path)
             zipped = self._data[:4].tobytes() == b"PK\x03\x04"
-            mappable = zipped and self._check_zip(path, limits)
+            mappable = zipped and self._check_zip(path, limits) and _is_utf8(path)  # torch maps no other path.
             try:
                 # Leaving the context removes what it was given, also if the user had allowed that before.
                 allowed = torch.serialization.get_safe_globals()
@@ -70,13 +72,7 @@ class TorchFile:
                 if name := archive.testzip():
                     raise ValueError(f"the checksum of {name} is wrong")
                 return False
-        for record in records:
-            lengths = struct.unpack_from("<HH", self._data.data, record.header_offset + 26)
-            start = record.header_offset + 30 + sum(lengths)
-            # torch can be told to write no checksums, and then leaves them 0.
-            if record.CRC and zlib.crc32(self._data[start : start + record.file_size].data) != record.CRC:
-                raise ValueError(f"the checksum of {record.filename} is wrong")
-            self._records.append((start, record.file_size))
+        self._records = [(member_start(self._data, each), member_bytes(self._data, each)) for each in records]
         return True
 
     def offset_of(self, values: np.ndarray) -> int | None:
@@ -84,10 +80,9 @@ class TorchFile:
         if not values.flags.c_contiguous:
             return None
         wanted, step = values.reshape(-1).view(np.uint8), 1 << 20
-        for start, size in self._records:
-            there = self._data[start : start + size]
-            if size == len(wanted) and all(
-                np.array_equal(there[at : at + step], wanted[at : at + step]) for at in range(0, size, step)
+        for start, there in self._records:
+            if len(there) == len(wanted) and all(
+                np.array_equal(there[at : at + step], wanted[at : at + step]) for at in range(0, len(there), step)
             ):
                 return start
         return None

@@ -64,21 +64,22 @@ def test_a_save_to_disk_folder_gives_the_shards_that_its_state_lists(tmp_path):
     write_stream(tmp_path / "train/cache-0123456789abcdef.arrow", ["mapped"])
     save_to_disk(tmp_path / "valid", ["d"])
     inputs.write(tmp_path / "dataset_dict.json", '{"splits": ["train", "valid"]}')
-    assert texts(load(tmp_path / "train")) == ["a", "b", "c"] and texts(load(tmp_path)) == ["a", "b", "c", "d"]
+    assert texts(load(tmp_path / "train")) == ["a", "b", "c"] and texts(load(tmp_path / "*")) == ["a", "b", "c", "d"]
     assert texts(load(tmp_path / "train/cache-0123456789abcdef.arrow")) == ["mapped"]
     inputs.write(tmp_path / "valid/README.txt", "note")
-    with pytest.warns(UserWarning, match="README"):
-        assert texts(load(tmp_path / "valid")) == ["note", "d"]
+    assert texts(load(tmp_path / "valid")) == ["d"]
     (tmp_path / "train/data-00001-of-00002.arrow").unlink()
     with pytest.raises(rl.LoaderError, match="state.json: it lists data-00001-of-00002.arrow"):
         load(tmp_path)
 
 
-def test_an_arrow_stream_that_stops_between_batches_is_noticed(tmp_path):
+def test_an_arrow_stream_that_stops_between_batches_is_bad_data(tmp_path):
     write_stream(path := tmp_path / "a.arrow", ["a"])
     path.write_bytes(path.read_bytes()[:-8])
-    with pytest.warns(UserWarning, match="no end mark"):
-        assert texts(load(path)) == ["a"]
+    with pytest.raises(rl.LoaderError, match='a.arrow, record 2: .*no end mark.*on_error="skip"'):
+        load(path)
+    loader = load(path, on_error="skip")
+    assert texts(loader) == ["a"] and len(loader.stats()["skipped"]) == 1
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

@@ -80,15 +80,52 @@ def test_parquet_other_json_shapes_and_files_with_no_header(tmp_path):
     assert_clean(inputs.write(tmp_path / "e.csv", CSV.partition("\n")[2].replace(",", ";")), names=["text", "my label"])
 
 
+HEADERLESS = CSV.partition("\n")[2]
+NAMES = ["text", "my label"]
+
+
+@pytest.mark.parametrize("mark", ",|\t")
+@pytest.mark.parametrize(
+    "title", ["Reviews\n\n", "Reviews,\n,\n", "Reviews\nBy us,,,\n\n", "a,b,c\n\n", "Reviews\ntext,my label\n"]
+)
+def test_a_title_that_is_set_off_from_rows_with_names_is_no_row(title, mark, tmp_path, monkeypatch):
+    monkeypatch.setattr("raydata_loaders.kinds.sentences.scan.PIECE_BYTES", 8)
+    path = inputs.write(tmp_path / ("a.tsv" if mark == "\t" else "a.csv"), (title + HEADERLESS).replace(",", mark))
+    assert_clean(path, names=NAMES)
+
+
+@pytest.mark.parametrize("title", ["Reviews", "Reviews,", "Reviews,,,", "Reviews,2024,,", "a,b,c"])
+def test_a_first_row_unlike_all_others_is_bad_data(title, tmp_path):
+    path = inputs.write(tmp_path / "a.csv", f"{title}\n{HEADERLESS}")
+    with pytest.raises(rl.LoaderError, match="line 1: it (may be a title|has . fields)"):
+        load(path, names=NAMES)
+    assert_clean(path, names=NAMES, on_error="skip")
+
+
+@pytest.mark.parametrize(
+    ("contents", "rows"),
+    [
+        ("text,my label\na,\nb,1\nc,1\n", ["a", "b", "c"]),
+        ("a,\n" + "b,1\n" * 700 + "c,\n", ["a", *"b" * 700, "c"]),
+        ("a,\n\nb,1\nc,\n", ["a", "b", "c"]),
+        ("a,1\n\nb,1\nc,1\n", ["a", "b", "c"]),
+        ("1e5,\n2,1\n3,1\n", ["1e5", "2", "3"]),
+    ],
+    ids=["header", "like a late row", "like a near row", "full", "number"],
+)
+def test_a_first_row_that_is_no_title_stays(contents, rows, tmp_path):
+    assert texts(load(inputs.write(tmp_path / "a.csv", contents), names=NAMES)) == rows
+
+
 def test_a_json_list_larger_than_one_read_is_streamed(tmp_path):
     rows = [f"é{number} " * 30 for number in range(12_000)]
     path = inputs.write(tmp_path / "a.json", json.dumps([{"n": -1.5e3, "text": row} for row in rows]))
     assert texts(load(path, batch_size=4096)) == [row.strip() for row in rows]
 
 
-def test_quotes_are_literal_in_tsv_and_honoured_in_csv(tmp_path):
+def test_quotes_are_honoured_in_csv_and_literal_with_quoting_off(tmp_path):
     tsv = inputs.write(tmp_path / "a.tsv", '1\t"open\n2\tnext\n3\tend"\n')
-    assert texts(load(tsv, names=["n", "text"])) == ['" open', "next", 'end "']
+    assert texts(load(tsv, names=["n", "text"], quoting=False)) == ['" open', "next", 'end "']
     loader = load(inputs.write(tmp_path / "a.csv", 'text,n\n"a,\r\n\r\nb ""c""",1\nd,2\n'))
     assert texts(loader) == ['a , b " c "', "d"] and loader.locate(1)["line"] == 5
 
@@ -97,14 +134,9 @@ def test_a_one_column_csv_keeps_a_row_that_equals_its_header(tmp_path):
     assert texts(load(inputs.write(tmp_path / "a.csv", "text\na; b\ntext\nc\n"))) == ["a ; b", "text", "c"]
 
 
-@pytest.mark.filterwarnings("ignore:.*carriage return")
 def test_only_lf_crlf_and_cr_end_a_line(tmp_path):
-    assert texts(load(inputs.write(tmp_path / "a.txt", "a\u2028b\x85c\x0cd\x1ce\nf\rg\r\nh"))) == [
-        "a b c d e",
-        "f",
-        "g",
-        "h",
-    ]
+    path = inputs.write(tmp_path / "a.txt", "a\u2028b\x85c\x0cd\x1ce\nf\rg\r\nh")
+    assert texts(load(path, stray_cr="newline")) == ["a b c d e", "f", "g", "h"]
 
 
 def test_text_that_is_not_utf8_names_the_offset_and_the_way_out(tmp_path):
