@@ -88,6 +88,22 @@ def clips(folder, count=9):
     return folder
 
 
+def picture(width, height, seed=0):
+    """Smooth colours, as a Pillow image."""
+    from PIL import Image
+
+    coarse = np.random.default_rng(seed).integers(0, 256, (5, 6, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def photos(folder, count=11):
+    for number in range(count):
+        path = folder / ("cat", "dog", "fox")[number % 3] / f"{number:02}.{'jpg' if number % 4 else 'png'}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        picture(30 + 9 * number, 80 - 3 * number, number).save(path)
+    return folder
+
+
 # For each recipe: what makes its files, and a loader over them.
 RECIPES = {
     "bytes": (byte_files, functools.partial(rl.byte_loader, context_size=16, batch_size=4)),
@@ -98,6 +114,7 @@ RECIPES = {
     ),
     "sessions": (recordings, functools.partial(rl.session_loader, batch_size=4)),
     "audio": (clips, functools.partial(rl.audio_loader, len_crop=24, batch_size=4)),
+    "images": (photos, functools.partial(rl.image_loader, size=16, batch_size=4)),
 }
 
 

@@ -35,8 +35,9 @@ def corpus(folder, count=9):
 
 
 def tar(path, members):
+    """`members` is a dict from name to bytes, or pairs where a name comes twice."""
     with tarfile.open(path, "w") as archive:
-        for name, data in members.items():
+        for name, data in members.items() if isinstance(members, dict) else members:
             info = tarfile.TarInfo(name)
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))

@@ -45,6 +45,7 @@ def run_ranks(loader, world_size, state=None, **options):
     for rank, each in enumerate(ranks):
         if state is not None:
             each.load_state_dict(state)
+        each.set_epoch(options.get("epoch", each.epoch))
         streams.append(each.iter_torch_batches(rank=rank, world_size=world_size, **options))
     steps, states = [], []
     for step in zip(*streams, strict=True):
@@ -57,6 +58,19 @@ def run_ranks(loader, world_size, state=None, **options):
 def real(steps):
     """The global stream, without fillers."""
     return [batch for step in steps for batch in step if batch["valid"].any()]
+
+
+def assert_stream(steps, stream):
+    """The ranks' `steps` are the batches of `stream`, which only the last step may cut into slices."""
+    stream, before = list(stream), real(steps[:-1])
+    slices, last = real(steps[-1:]), []
+    for batch in stream[len(before) :]:
+        own = []
+        while sum(len(each["id"]) for each in own) < len(batch["id"]):
+            own.append(slices.pop(0))
+        last.append({key: torch.cat([each[key] for each in own]) for key in own[0]} if own[1:] else own[0])
+    assert not slices
+    assert_same(before + last, stream)
 
 
 def texts(loader, key="text"):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import raydata_loaders as rl
-from raydata_loaders.sources.tokens import file_scan, scan
+from raydata_loaders.kinds.tokens import file_scan, scan
 from tests import documents as docs
 from tests.inputs import write
 from tests.streams import assert_same
@@ -49,7 +49,43 @@ def test_a_file_is_one_document_unless_an_end_token_divides_it(form, packing, tm
     name, data, dtype = FORMS[form]
     path = write(tmp_path / name, data)
     assert docs.documents(load(path, dtype=dtype, packing=packing)) == [TOKENS]
-    assert docs.documents(load(path, dtype=dtype, packing=packing, eos=0)) == DOCUMENTS
+    assert docs.documents(load(path, dtype=dtype, packing=packing, eos=0, eos_first=False)) == DOCUMENTS
+
+
+def test_llm_c_has_the_end_token_before_each_document_and_an_older_state_names_the_way_back(tmp_path):
+    documents = [[7, 8], [0, 5, 6], [0, 9]]
+    path = write(tmp_path / "a.bin", llm_c(docs.flat(documents)))
+    assert docs.documents(load(path, eos=0)) == documents
+    assert (
+        docs.documents(load(write(tmp_path / "a.npy", npy(docs.flat(documents))), eos=0, eos_first=True)) == documents
+    )
+    assert docs.documents(load(write(tmp_path / "b.bin", llm_c([5, 0, 6, 0])), eos=0)) == [[5, 0], [6, 0]]
+    with pytest.raises(rl.LoaderError, match="eos_first=False"):
+        load(path, eos=0).load_state_dict(load(path, eos=0, eos_first=False).state_dict())
+
+
+@pytest.mark.parametrize("piece_bytes", [1 << 20, 50])
+@pytest.mark.parametrize(("pad", "left"), [(2, False), (0, False), (3, False), (3, True)])
+def test_the_padding_of_an_arrays_rows_is_in_no_document(pad, left, piece_bytes, tmp_path, monkeypatch):
+    documents = docs.ended([3, 8, 5, 2, 6], eos=2)
+    rows = [[pad] * (8 - len(each)) + each if left else each + [pad] * (8 - len(each)) for each in documents]
+    path, tokenizer = write(tmp_path / "a.npy", npy(np.array(rows, np.int32))), docs.chat_tokenizer()
+    tokenizer.pad_token = docs.WORDS[pad]
+    monkeypatch.setattr(file_scan, "SEARCHED_BYTES", piece_bytes)
+    loader = load(path, tokenizer=tokenizer) if left else load(path, eos=2)
+    rl.prepare(loader, tmp_path / "store", shuffle=True)
+    assert docs.documents(loader) == docs.documents(load(tmp_path / "store")) == documents
+    assert sum(part.stats()["tokens"] for part in loader.split([3, 2])) == 24
+    if not left:
+        with pytest.raises(rl.LoaderError, match=f"runs of the id {pad}, which may be padding. Pass eos="):
+            load(path)
+
+
+def test_an_index_that_lists_no_documents_has_one_for_each_sequence(tmp_path):
+    index = docs.megatron(tmp_path / "a.bin", DOCUMENTS).with_suffix(".idx")
+    data = index.read_bytes()
+    write(index, data[:26] + bare([1], "int64") + data[34 : -8 * len(DOCUMENTS)])
+    assert docs.documents(load(tmp_path)) == DOCUMENTS
 
 
 @pytest.mark.parametrize("named", ["", "a_text.bin", "a_text.idx", "a_text", "*.bin"])
@@ -96,7 +132,7 @@ def test_where_a_scan_cuts_files_and_long_documents_does_not_change_the_rows(tri
 
     def streams(path):
         loader = load(path, **options)
-        parts = loader.split([0.5, 0.5]) + ([] if kind == "unmarked" else loader.split([0.5, 0.5], stable=True))
+        parts = loader.split([0.5, 0.5], stable=False) + ([] if kind == "unmarked" else loader.split([0.5, 0.5]))
         return [batch for each in (loader, *parts) for batch in each]
 
     whole = streams(tmp_path / "data")
@@ -185,10 +221,15 @@ def test_an_id_beyond_the_tokenizer_is_found_by_the_scan_or_else_by_the_read(fla
     assert batch["labels"].flatten().tolist() == [-100] + [5] * 15 + [-100] * 17 + [7] * 15
 
 
-def test_a_doubtful_dtype_or_end_token_gets_a_notice_and_a_tokenizer_brings_its_own(tmp_path):
-    for written, read, words in (("uint32", "uint16", "may be wider"), ("uint16", "uint32", "may be narrower")):
-        with pytest.warns(UserWarning, match=f"{words}. Check dtype="):
-            load(write(tmp_path / "a.bin", bare(range(100, 900), written)), dtype=read)
+@pytest.mark.parametrize(("written", "read"), [("uint32", "uint16"), ("uint16", "uint32"), ("uint64", "uint32")])
+def test_ids_of_another_width_are_refused_with_their_dtype(written, read, tmp_path):
+    path = write(tmp_path / "a.bin", bare(range(100, 900), written))
+    with pytest.raises(rl.LoaderError, match=f'a.bin: read as {read}.*Pass dtype="{written}"'):
+        load(path, dtype=read, on_error="skip")
+    assert docs.flat(docs.documents(load(path, dtype=written))) == list(range(100, 900))
+
+
+def test_an_end_token_that_no_file_has_gets_a_notice_and_a_tokenizer_brings_its_own(tmp_path):
     path = write(tmp_path / "a.bin", bare([5, 2, 6, 7, 2]))
     with pytest.warns(UserWarning, match="the end token, 9, is nowhere in the file"):
         load(path, dtype="uint16", eos=9)

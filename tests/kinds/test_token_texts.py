@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydata_loaders as rl
-from raydata_loaders.sources.tokens import documents, text_scan
+from raydata_loaders.kinds.tokens import documents, text_scan
 from tests import documents as docs
 from tests.documents import ids_of
 from tests.inputs import write
@@ -154,49 +154,17 @@ def test_a_prompt_has_no_labels_and_one_that_is_too_long_or_unanswered_is_bad(tm
         load(path, 2, on_error="skip", **options)
 
 
-def chat(*contents):
-    return [{"role": ("user", "assistant")[at % 2], "content": content} for at, content in enumerate(contents)]
-
-
-@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
-def test_a_chat_follows_the_template_and_only_the_assistant_has_labels(ending, tmp_path):
-    chats = [chat("w1", "w2 w3", "w4", "w5"), chat("w1"), [], [{"from": "human", "value": "w1"}], chat("w1", None)]
-    rows = [{"turns": each} for each in chats]
-    path = tmp_path / f"a.{ending}"
-    docs.jsonl(path, rows) if ending == "jsonl" else pq.write_table(pa.Table.from_pylist(rows), path)
-    loader = load(path, messages="turns", tokenizer=docs.chat_tokenizer(), on_error="skip")
-    ((ids, labels),) = docs.pieces(loader).values()
-    assert ids == ids_of("<user> w1 </s> <assistant> w2 w3 </s> <user> w4 </s> <assistant> w5 </s>")
-    assert labels == [-100] * 4 + ids_of("w2 w3 </s>") + [-100] * 4 + ids_of("w5 </s>")
-    reasons = [item["reason"] for item in loader.stats()["skipped"]]
-    assert all(words in reason for words, reason in zip(("has a label", '"role"', '"content"'), reasons, strict=True))
-    assert loader.stats()["counts"] == {"empty_documents": 1}
-
-
-def test_a_template_must_mark_the_assistant_and_gets_an_end_token_if_it_has_none():
-    def with_template(template):
-        return load({"m": [chat("w1", "w2")]}, messages="m", tokenizer=docs.chat_tokenizer(template))
-
-    for template, words in {
-        "{% for m in messages %}{{ m.content }} {% endfor %}": "marks no assistant tokens.*{% generation %}",
-        docs.TEMPLATE.replace("'assistant'", "'model'"): "has a label.*{% generation %}",
-        "{% generation %}{{ raise_exception('no') }}{% endgeneration %}": "record 1: the chat template refuses",
-        None: "Set tokenizer.chat_template",
-    }.items():
-        with pytest.raises(rl.LoaderError, match=words):
-            with_template(template)
-    (found,) = docs.pieces(with_template(docs.TEMPLATE.replace(" </s>", ""))).values()
-    assert found == (ids_of("<user> w1 <assistant> w2 </s>"), [-100] * 3 + ids_of("w2 </s>"))
-
-
-def test_a_note_among_tables_gets_a_notice_and_format_takes_tables_as_texts(tmp_path):
+def test_a_readme_among_tables_is_no_document_and_format_takes_tables_as_texts(tmp_path):
     write(tmp_path / "README.md", "notes")
     feather.write_feather(pa.table({"text": ["row"]}), tmp_path / "a.arrow")
     assert docs.documents(load(tmp_path)) == docs.as_bytes(["row"])
     (tmp_path / "a.arrow").unlink()
     docs.jsonl(tmp_path / "a.jsonl", ["row"])
-    with pytest.warns(UserWarning, match=r"README.md: it was read as a document.*\*\.jsonl"):
-        assert docs.documents(load(tmp_path)) == docs.as_bytes(["notes", "row"])
+    assert docs.documents(load(tmp_path)) == docs.as_bytes(["row"])
+    write(tmp_path / "make.py", "code")
+    with pytest.raises(rl.LoaderError, match=r"make.py: it may be a note about the tables.*\*\.jsonl"):
+        load(tmp_path)
+    (tmp_path / "make.py").unlink()
     write(tmp_path / "package.json", '{"name": 1}')
     with pytest.raises(rl.LoaderError, match='package.json.*format="txt"'):
         load(tmp_path)
@@ -213,7 +181,10 @@ def test_a_note_among_tables_gets_a_notice_and_format_takes_tables_as_texts(tmp_
         ({"packing": "concat", "prompt": "q"}, "never cut"),
         ({"messages": "q"}, "needs a chat template"),
         ({"messages": "q", "prompt": "q"}, "Drop text= and prompt="),
-        ({"prompt": "text"}, "both name"),
+        ({"prompt": ["q", "text"]}, "both name"),
+        ({"prompt": ["q", "q"]}, "Name each once"),
+        ({"train_on": "last"}, "with messages="),
+        ({"train_on": "user"}, "'assistant'.*'all'"),
         ({"text": "body"}, "no column 'body'.*text=, prompt= or messages="),
         ({"text": "n"}, "line 1: n is 3, not text or a list of ids"),
         ({"text": ["q", "text"]}, "name of one column"),
@@ -221,7 +192,7 @@ def test_a_note_among_tables_gets_a_notice_and_format_takes_tables_as_texts(tmp_
         ({"eos": 1 << 31}, "is no id"),
         ({"dtype": "uint16"}, "dtype= is for token files"),
         ({"dtype": "float32"}, "no type of token ids"),
-        ({"tokenizer": str.split}, "save the ids as token files"),
+        ({"tokenizer": str.split}, "pass the ids that it makes"),
     ],
 )
 def test_keywords_that_cannot_work_are_refused_with_the_way_out(options, words, tmp_path):

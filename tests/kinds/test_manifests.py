@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydata_loaders as rl
-from raydata_loaders.sources.audio import clips, probing, scan
+from raydata_loaders.kinds.audio import clips, probe, scan
 from tests import inputs, speech
 from tests.speech import assert_reads, manifest, sound
 from tests.streams import assert_same, by_id, ids
@@ -46,7 +46,7 @@ def quoted(text):
         ("train.tsv", "client_id\tpath\tsentence\tup_votes\n", "{speaker}\t{n}.wav\t{text}\t2", None),
         ("all.tsv", '"client_id"\t"path"\t"sentence"\n', '"{speaker}"\t"{n}.wav"\t{quoted}', None),
         ("spaced.txt", "", "clips/{n}.wav | {text} ", "clips"),
-        ("metadata.csv", "", "{n}|not normalised|{text}", "unknown"),
+        ("metadata.csv", "", "{n}|{text} 1|{text}", "unknown"),
         ("list.txt", "", "clips/{n}.wav|{text}", "clips"),
         ("coqui.csv", "audio_file|text|speaker_name\n", "clips/{n}.wav|{text}|{speaker}", None),
         ("metadata.csv", "file_name,transcription\n", "clips/{n}.wav,{quoted}", "clips"),
@@ -61,13 +61,11 @@ def test_lists_and_tables(name, header, line, speaker, rows, wanted, tmp_path):
     assert load(path).locate(2)["line"] == 3 + bool(header)
 
 
-def test_common_voice_that_a_csv_writer_saved_again_is_said(rows, tmp_path):
+def test_common_voice_that_a_csv_writer_saved_again_loses_the_added_marks(rows, tmp_path):
     path = inputs.write(tmp_path / "a.tsv", 'client_id\tpath\tsentence\na\t0.wav\t"No."\n')
     assert load(path).locate(0)["text"] == '"No."'
     inputs.write(path, 'client_id\tpath\tsentence\na\t0.wav\t"Say ""no""."\n')
-    with pytest.warns(UserWarning, match="quoting=True"):
-        load(path)
-    assert load(path, quoting=True).locate(0)["text"] == 'Say "no".'
+    assert load(path).locate(0)["text"] == 'Say "no".'
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.jsonl.gz", "array.json", "keyed.json", "a.parquet"])
@@ -197,15 +195,34 @@ def test_transcripts_beside_the_clips(tmp_path):
         load(tmp_path, text=True)
 
 
-def test_paths_count_from_root_or_a_folder_above_and_moved_clips_are_said(rows, wanted, tmp_path):
+def test_paths_count_from_root_or_a_folder_above(rows, wanted, tmp_path):
     assert_reads(load(manifest(tmp_path / "lists" / "v1" / "a.json", rows)), wanted)
-    moved = [{**row, "audio_filepath": f"/gone/corpus/{row['audio_filepath']}"} for row in rows]
-    with pytest.warns(UserWarning, match="its clips are not where it says"):
-        assert_reads(load(manifest(tmp_path / "moved.json", moved)), wanted)
     shutil.move(tmp_path / "clips", tmp_path / "disk" / "clips")
-    with pytest.raises(rl.LoaderError, match="a.json: its audio is missing.*clips/0.wav.*root="):
+    with pytest.raises(rl.LoaderError, match="a.json: its clips are missing.*clips/0.wav.*root="):
         load(tmp_path / "lists" / "v1" / "a.json")
     assert_reads(load(tmp_path / "lists" / "v1" / "a.json", root=tmp_path / "disk"), wanted)
+
+
+def moved(rows, **changes):
+    return [row | {"audio_filepath": f"/gone/corpus/{row['audio_filepath']}"} | changes for row in rows]
+
+
+def test_moved_clips_are_taken_if_their_durations_show_that_they_are_the_ones(rows, wanted, tmp_path):
+    assert_reads(load(manifest(tmp_path / "moved.json", moved(rows))), wanted)
+
+
+@pytest.mark.parametrize(("count", "changes"), [(4, {"duration": None}), (4, {"duration": 0.7}), (1, {})])
+def test_other_moved_clips_are_refused_until_root_names_their_folder(count, changes, rows, wanted, tmp_path):
+    path = manifest(tmp_path / "moved.json", moved(rows[:count], **changes))
+    for _ in range(2):  # The second finds any index in the cache.
+        with pytest.raises(rl.LoaderError, match=f"moved.json: its clips are not where it says.*root='{tmp_path}'"):
+            load(path, on_error="skip")
+    assert_reads(load(path, root=tmp_path, fields={"duration": None}), wanted[:count])
+
+
+@pytest.mark.parametrize("unit", [2, 1000, 16000])
+def test_durations_that_all_count_in_another_unit_leave_the_clips_whole(unit, rows, wanted, tmp_path):
+    assert_reads(load(manifest(tmp_path / "a.json", [r | {"duration": r["duration"] * unit} for r in rows])), wanted)
 
 
 @pytest.mark.parametrize(
@@ -213,6 +230,7 @@ def test_paths_count_from_root_or_a_folder_above_and_moved_clips_are_said(rows, 
     [
         ({"audio_filepath": "clips/none.wav"}, "its clip, .*none.wav, is missing"),
         ({"offset": 0.3, "duration": 5}, "the span from 0.3 to 5.3 s is past its end"),
+        ({"duration": 5}, "its sound lasts 0.56 s, and the manifest says 5"),
         ({"offset": "soon"}, "its offset is 'soon'"),
         ({"text": None}, "it has no transcript"),
         ({"audio_filepath": None}, "it names no clip"),
@@ -235,7 +253,7 @@ def test_a_command_is_never_run(tmp_path):
 def test_stated_durations_spare_the_scan_and_are_checked_on_reading(tmp_path, monkeypatch):
     opened, rows = [], speech.rows(tmp_path, 9)
     monkeypatch.setattr(clips, "_CHECKED", 2)
-    monkeypatch.setattr(scan, "probe", lambda *given: opened.append(given[0].file.name) or probing.probe(*given))
+    monkeypatch.setattr(scan, "probe", lambda *given: opened.append(given[0].file.name) or probe.probe(*given))
     rows[3]["duration"] += 0.04
     rows[4]["duration"] += 2
     loader = load(manifest(tmp_path / "a.json", rows), on_error="skip", batch_size=9, shuffle=False)
@@ -243,12 +261,13 @@ def test_stated_durations_spare_the_scan_and_are_checked_on_reading(tmp_path, mo
     (batch,) = loader
     assert batch["valid"].tolist() == [n != 4 for n in range(9)] and batch["audio_lengths"][3] == 0.69 * 16000
     with pytest.raises(
-        rl.LoaderError, match="a.json, line 5: its clip, .*4.flac: it has 0.82 s, and the manifest says"
+        rl.LoaderError, match="a.json, line 5: its clip, .*4.flac: its sound lasts 0.82 s, and the manifest says"
     ):
         load(tmp_path / "a.json").batch(0)
     rows[0]["duration"] += 2
-    with pytest.warns(UserWarning, match="line 1: it says 2.3 s, but the clip has 0.3 s"):
-        assert len(ids(load(manifest(tmp_path / "a.json", rows)))) == 9
+    path = manifest(tmp_path / "a.json", rows)
+    assert [item["place"] for item in load(path, on_error="skip").stats()["skipped"]] == ["line 1", "line 5"]
+    assert len(ids(load(path, fields={"duration": None}))) == 9
 
 
 def test_keywords_name_other_columns(rows, wanted, tmp_path):
@@ -313,3 +332,52 @@ def test_splits_by_speaker_and_clip_and_limits_on_length(tmp_path):
 def test_transcripts_may_be_token_ids(text, rows, tmp_path):
     loader = load(manifest(tmp_path / "a.json", [rows[0] | {"text": [7]}, rows[1] | {"text": text}]))
     assert [row["text"][: row["text_lengths"]].tolist() for row in by_id(loader)] == [[7], text]
+
+
+def lhotse_cut(start, seconds, *supervisions):
+    """On `long.flac`. Each supervision is its text, and its start and end in the recording."""
+    recording = {"id": "r", "sources": [{"type": "file", "channels": [0, 1], "source": "long.flac"}], "duration": 3.0}
+    said = [
+        {"id": text, "text": text, "start": begin - start, "duration": end - begin, "channel": 0}
+        for text, begin, end in supervisions
+    ]
+    return {"start": start, "duration": seconds, "channel": 0, "recording": recording, "supervisions": said}
+
+
+@pytest.mark.parametrize("padding", [0, 5 << 20])
+def test_a_supervision_that_several_cuts_list_comes_once_and_whole(padding, long, tmp_path):
+    one, two, three = ("one", 0, 1), ("two", 0.5, 1.5), ("three", 1.75, 2.75)
+    trimmed = [lhotse_cut(0, 1, one, two) | {"id": "x" * padding}, lhotse_cut(0.5, 1, one, two)]
+    windows = [lhotse_cut(1.5, 0.5, three), lhotse_cut(2, 1, three)]
+    wanted = [(sound(long, start, end), "unknown", text) for text, start, end in (one, two, three)]
+    assert_reads(load(manifest(tmp_path / "a.jsonl", trimmed + windows)), wanted)
+    assert load(manifest(tmp_path / "b.jsonl", [lhotse_cut(0, 1, one)] * 2)).num_samples == 2
+
+
+@pytest.mark.parametrize("path", ["metadata.csv", "."])
+def test_a_list_whose_third_column_is_no_form_of_its_second_is_refused_until_they_are_named(path, tmp_path):
+    clips = [inputs.clip(tmp_path / f"{name}.wav") for name in "ab"]
+    inputs.write(tmp_path / "metadata.csv", "a|The ferry was late.|north\nb|We sold the bread.|south\n")
+    with pytest.raises(rl.LoaderError, match="metadata.csv: .*names="):
+        load(tmp_path / path)
+    wanted = [(sound(clips[0]), "north", "The ferry was late."), (sound(clips[1]), "south", "We sold the bread.")]
+    assert_reads(load(tmp_path / path, names=["audio", "text", "speaker"]), wanted)
+
+
+def test_tars_of_bare_clips_beside_their_manifest_are_refused(rows, tmp_path):
+    manifest(tmp_path / "set" / "tarred.json", [{"audio_filepath": "0.wav", "text": "one"}])
+    speech.tar(tmp_path / "set" / "0.tar", {"0.wav": (tmp_path / "clips" / "0.wav").read_bytes()})
+    with pytest.raises(rl.LoaderError, match=r"the manifest tarred.json .*\*.tar"):
+        load(tmp_path / "set")
+    assert load(tmp_path / "set" / "**" / "*.tar").num_samples == load(tmp_path / "set", text=False).num_samples == 1
+
+
+@pytest.mark.parametrize("opened", [0, 64])
+def test_a_kaldi_segment_may_end_half_a_second_past_its_recording(opened, long, tmp_path, monkeypatch):
+    monkeypatch.setattr(clips, "_CHECKED", opened)
+    script = inputs.write(tmp_path / "wav.scp", "r long.flac\n")
+    inputs.write(tmp_path / "segments", "u r 2 3.4 0\n")
+    assert_reads(load(script), [(sound(long, 2), "unknown", None)])
+    inputs.write(tmp_path / "segments", "u r 2 3.6 0\n")
+    with pytest.raises(rl.LoaderError, match="2 to 3.6 s is past its end"):
+        load(script).batch(0)

@@ -10,8 +10,8 @@ import scipy.io
 import torch
 
 import raydata_loaders as rl
-from raydata_loaders.sources.sessions import scan
-from tests.sources.test_sessions import SPIKES, load, save_h5, save_mat73
+from raydata_loaders.kinds.sessions import scan
+from tests.kinds.test_sessions import SPIKES, load, save_h5, save_mat73
 from tests.streams import assert_same
 
 LENGTHS = (20, 31, 1, 26, 7, 2, 9, 3, 40, 5, 6, 8)
@@ -142,3 +142,32 @@ def test_a_dataset_has_each_trial_at_its_own_length(ray_cluster):
     rows = sorted(rl.read_sessions([TRIALS, SPIKES]).take_all(), key=lambda row: row["id"])
     assert listed(row["data"] for row in rows) == listed([*TRIALS, *SPIKES])
     assert [row["data_lengths"] for row in rows] == [*LENGTHS, *[4] * 6]
+
+
+@pytest.mark.parametrize("name", ["cells.mat", "struct.mat", "v73.mat"])
+def test_matlabs_empty_array_is_a_trial_of_no_steps(name, tmp_path):
+    write, key = WRITERS[name]
+    write(tmp_path / name, trials := [np.zeros((0, 0)), TRIALS[0], np.zeros((0, 0)), TRIALS[1]])
+    assert unpadded(load(tmp_path, key=key)) == listed(trials)
+
+
+def test_a_cell_that_holds_no_numbers_does_not_hide_the_other_trials(tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"trials": objects([TRIALS[0], "lost", TRIALS[1]]), "hand": SPIKES})
+    with pytest.raises(rl.LoaderError, match="Pick an array with key="):
+        load(tmp_path)
+    with pytest.raises(rl.LoaderError, match="element 2 lacks the numbers"):
+        load(tmp_path, key="trials")
+
+
+@pytest.mark.parametrize("version", [5, 7.3])
+def test_a_matlab_session_of_one_trial_gets_back_its_axis(version, tmp_path):
+    trial = TRIALS[0]
+    if version == 5:
+        scipy.io.savemat(tmp_path / "a.mat", {"spikes": trial.T, "D": {"x": trial, "cue": 7}})
+    else:
+        save_mat73(tmp_path / "a.mat", {"spikes": trial.T, "D/x": trial, "D/cue": 7})
+    assert load(tmp_path, key="spikes", axes=("neuron", "time", "trial")).batch(0)["data"].tolist() == [trial.tolist()]
+    batch = load(tmp_path, key=["D.x", "D.cue"]).batch(0)
+    assert batch["D.x"].tolist() == [trial.tolist()] and batch["D.cue"].tolist() == [[[7]]]
+    with pytest.raises(rl.LoaderError, match="does not fit axes"):
+        load(tmp_path, key="spikes")

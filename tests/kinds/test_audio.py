@@ -98,7 +98,10 @@ def test_clips_shorter_than_the_crop_the_fft_or_the_filter_are_padded_and_finite
 
 def test_an_mp3_has_its_decoded_length_not_that_of_its_header(tmp_path):
     path = inputs.clip(tmp_path / "a.mp3", 3, 44100)
-    path.write_bytes(path.read_bytes()[:-4000])
+    data = bytearray(path.read_bytes()[:-4000])
+    size_at = data.index(b"Xing") + 12
+    data[size_at : size_at + 4] = len(data).to_bytes(4, "big")  # Only its count of frames is too high.
+    path.write_bytes(data)
     decoded = len(soundfile.read(path)[0])
     assert decoded < soundfile.info(path).frames - 5000
     assert_matches(by_id(load(tmp_path, None))[0], reference(path))

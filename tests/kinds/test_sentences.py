@@ -9,7 +9,7 @@ import tokenizers
 import torch
 
 import raydata_loaders as rl
-from raydata_loaders.sources.text import sentence_scan
+from raydata_loaders.kinds.sentences import scan as sentence_scan
 from tests import inputs
 from tests.streams import assert_same, by_id, ids, texts
 
@@ -29,7 +29,9 @@ def load(paths, **options):
 )
 def test_bucket_examples(a, order, structure, expected):
     data = {"a": [[7] * n for n in a], "b": [[8] * n for n in [1, 4, 2, 6, 1, 5, 2][: len(a)]]}
-    loader = load(data, text=("a", "b"), bucket_order=order, bucket_structure=structure, shuffle=False)
+    loader = load(
+        data, text=("a", "b"), bucket_order=order, bucket_structure=structure, shuffle=False, bucket_ties="order"
+    )
     assert [set(batch["id"].tolist()) for batch in loader] == expected
 
 
@@ -87,7 +89,6 @@ def test_the_vocabulary_is_ranked_by_count_and_has_its_options(tmp_path):
         load({"text": ["x"]}, pad=1)
 
 
-@pytest.mark.filterwarnings("ignore:.*carriage return")
 @pytest.mark.parametrize("name", ["c.txt", "c.tsv", "c.jsonl", "c.parquet"])
 def test_vocabulary_stream_and_places_do_not_depend_on_how_a_file_is_split(name, tmp_path, monkeypatch):
     rows = [text + " é" for text, _ in inputs.sentences(40)]
@@ -98,11 +99,12 @@ def test_vocabulary_stream_and_places_do_not_depend_on_how_a_file_is_split(name,
         ends = ["\n", "\r\n", "\r", "\r\n\r\n"]
         lines = lines.get(name, [json.dumps({"text": row}) for row in rows])
         inputs.write(tmp_path / name, "\ufeff" + "".join(line + ends[at % 4] for at, line in enumerate(lines)))
-    whole = load(tmp_path, batch_size=8)
+    options = {"batch_size": 8, "stray_cr": "newline" if name == "c.txt" else None}
+    whole = load(tmp_path, **options)
     assert texts(whole) == rows
     for size in (7, 64, 301):
         monkeypatch.setattr(sentence_scan, "PIECE_BYTES", size)
-        split = load(tmp_path, batch_size=8)
+        split = load(tmp_path, **options)
         assert split.vocab == whole.vocab and split.state_dict()["fingerprint"] == whole.state_dict()["fingerprint"]
         assert_same(split, whole.iter_torch_batches(epoch=0))
         assert [split.locate(at) for at in range(40)] == [whole.locate(at) for at in range(40)]
@@ -127,7 +129,7 @@ def test_frozen_labels_number_validation_like_training_and_an_unknown_one_is_nam
         (["0,5", "-1,250", "3"], [0.5, -1.25, 3.0]),
         (["007", "7", "NA"], [0, 1, 2]),
         (["1,234", "5"], "decimal point or a thousands mark"),
-        (["0.5", "NA"], "line 3"),
+        (["0.5", "-"], "line 3"),
         (["5", "10", "-", "1"], "mixed values"),
         (["1", "null"], "mixed values"),
         (["0.5", "0,5"], "mixed values"),
@@ -144,10 +146,11 @@ def test_labels_are_numbers_or_classes_and_doubt_is_an_error(cells, expected, tm
         assert values.tolist() == expected and values.dtype == torch.tensor(expected).dtype
 
 
-@pytest.mark.filterwarnings("ignore:.*numbers written as strings")
 def test_in_json_quoted_decimals_are_numbers_and_quoted_integers_are_classes(tmp_path):
     path = inputs.write(tmp_path / "a.jsonl", '{"text": "a", "x": "0.5", "y": "7"}')
-    loader = load(path, columns=["x", "y"])
+    with pytest.raises(rl.LoaderError, match="'y' has numbers written as strings"):
+        load(path, columns=["x", "y"])
+    loader = load(path, columns=["x", "y"], labels={"y": [7]})
     assert loader.batch(0)["x"].tolist() == [0.5] and loader.labels == {"y": ["7"]}
 
 
@@ -217,7 +220,7 @@ def test_clean_typed_files_are_scanned_with_no_python_rows(name, text, expected,
     table = pa.table({"text": text, "word": pa.array(["b ", "a", "b", "a"]).dictionary_encode(), **labels})
     pq.write_table(table, tmp_path / "a.parquet")
     inputs.write(tmp_path / "a.jsonl", "".join(json.dumps(row) + "\n" for row in table.to_pylist()))
-    monkeypatch.delattr(sentence_scan.Chunk, "add")
+    monkeypatch.delattr(sentence_scan.ChunkWriter, "_kind")
     loader = load(tmp_path / name, columns=["word", *labels], tokenizer={"lowercase": True}, shuffle=False)
     batch = loader.batch(0)
     cut = [row[:length].tolist() for row, length in zip(batch["text"], batch["text_lengths"], strict=True)]
@@ -235,7 +238,7 @@ def test_a_bad_value_in_a_typed_file_costs_only_its_row(tmp_path):
     assert loader.batch(0)["text"].tolist() == [[1], [6]] and loader.batch(0)["y"].tolist() == [0.5, 2]
 
 
-def test_only_max_length_cuts_for_transformers_and_a_tokenizers_own_cuts_are_noticed():
+def test_a_tokenizer_cuts_no_text_unless_it_is_asked_to(tmp_path):
     from transformers import PreTrainedTokenizerFast
 
     plain = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1}, "?"))
@@ -250,7 +253,11 @@ def test_only_max_length_cuts_for_transformers_and_a_tokenizers_own_cuts_are_not
     )
     assert load(data, tokenizer=wrapped, max_length=3).stats()["counts"]["cut_texts"] == 1
     plain.enable_truncation(2)
-    with pytest.warns(UserWarning, match="no_truncation"):
-        loader = load(data, tokenizer=plain)
+    plain.save(str(tmp_path / "tokenizer.json"))
+    for tokenizer in plain, tmp_path / "tokenizer.json":
+        assert [int(row["text_lengths"]) for row in by_id(load(data, tokenizer=tokenizer))] == [5, 1]
+    with pytest.raises(rl.LoaderError, match="truncation=True needs.*max_length="):
+        load(data, tokenizer=wrapped, truncation=True)
+    loader = load(data, tokenizer=plain, truncation=True)
     assert [int(row["text_lengths"]) for row in by_id(loader)] == [2, 1]
     assert loader.stats()["counts"]["texts_cut_by_tokenizer"] == 1

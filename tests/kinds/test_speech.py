@@ -13,7 +13,7 @@ from raydata_loaders.transforms import LogMel, SpecAugment
 from tests import inputs, speech
 from tests.conftest import ROOT
 from tests.speech import add_noise, sound
-from tests.streams import assert_same, by_id, ids, real, run_ranks, same
+from tests.streams import assert_same, assert_stream, by_id, ids, run_ranks, same
 
 SPEEDS = (0.9, 1.0, 1.1)
 
@@ -129,7 +129,7 @@ def test_augment_comes_before_the_features_and_must_keep_the_length(tmp_path):
 
 
 def test_spec_augment_hides_whole_bands_and_frames_within_the_real_length(tmp_path):
-    path, masks = speech.corpus(tmp_path), SpecAugment(1, 10, 1, 8, value=99)
+    path, masks = speech.corpus(tmp_path), SpecAugment(band_masks=1, bands=10, time_masks=1, frames=8, value=99)
     plain, hidden = load(path), 0
     for loader in (load(path, augment=masks), plain.map_batches(masks, random=True)):
         for row, before in zip(by_id(loader), by_id([plain.batch(0)]), strict=True):
@@ -152,9 +152,9 @@ def test_the_guarantees_hold_with_every_augmentation(shape, tmp_path):
     assert all(same(loader.batch(k, epoch=3), batch) for k, batch in enumerate(stream))
     for world_size, later in ((2, 3), (3, 1)):
         steps, states = run_ranks(loader, world_size, epoch=3)
-        assert_same(real(steps), stream)
+        assert_stream(steps, stream)
         for taken, state in enumerate(states[:-1], 1):
-            assert_same(real(run_ranks(loader, later, json.loads(json.dumps(state)))[0]), stream[taken * world_size :])
+            assert_stream(run_ranks(loader, later, json.loads(json.dumps(state)))[0], stream[taken * world_size :])
 
 
 def test_synced_buckets_give_the_ranks_of_a_step_like_lengths(tmp_path):
@@ -235,7 +235,7 @@ def stored_loader(path):
         max_frames=24,
         sync_buckets=2,
         speed=SPEEDS,
-        augment=[shift_at_random, SpecAugment(1, 2, 1, 3, 0.5, value=0)],
+        augment=[shift_at_random, SpecAugment(band_masks=1, bands=2, time_masks=1, frames=3, time_share=0.5, value=0)],
         seed=5,
     )
 

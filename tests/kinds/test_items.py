@@ -3,6 +3,8 @@
 import collections
 import random
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import torch
 from torch.utils.data import default_collate
 
 import raydata_loaders as rl
-from tests.streams import assert_same, by_id, ids, real, run_ranks, same
+from tests.streams import assert_same, assert_stream, by_id, ids, real, run_ranks, same
 
 
 class Augmented(torch.utils.data.Dataset):
@@ -33,8 +35,8 @@ class Augmented(torch.utils.data.Dataset):
         return {"x": torch.full((2, 2), index, dtype=torch.bfloat16), "noise": noise, "name": f"item {index}"}
 
 
-def load(dataset, batch_size=4, *args, **options):
-    return rl.dataset_loader(dataset, batch_size, *args, engine="inline", **options)
+def load(dataset, batch_size=4, collate_fn=None, **options):
+    return rl.dataset_loader(dataset, batch_size, collate_fn=collate_fn, engine="inline", **options)
 
 
 def generators():
@@ -46,7 +48,7 @@ def test_random_augmentation_is_the_same_on_both_engines_and_at_any_world_size(r
     for epoch in (0, 1):
         expected = list(inline)
         for world_size in (1, 3):
-            assert_same(real(run_ranks(on_ray, world_size, epoch=epoch)[0]), expected)
+            assert_stream(run_ranks(on_ray, world_size, epoch=epoch)[0], expected)
     assert len((tmp_path / "log").read_text().split()) <= 4  # Once in each worker, and not for each of 30 batches.
 
 
@@ -62,6 +64,73 @@ def test_draws_follow_the_seed_the_epoch_and_the_id_and_leave_the_generators_alo
     assert loader.locate(5) == {"name": "item 5", "index": 5} and generators() == before
     batch = loader.batch(0)
     assert batch["x"].dtype == torch.bfloat16 and torch.equal(batch["x"][:, 0, 0].long(), batch["id"])
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_loader_is_refused_in_a_dataloaders_workers_and_works_without_them(workers):
+    class Wrapped(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(load(Augmented()))
+
+    with pytest.raises(rl.LoaderError, match="num_workers=0"):
+        list(torch.utils.data.DataLoader(Wrapped(), None, num_workers=workers, multiprocessing_context="fork"))
+    assert sorted(ids(torch.utils.data.DataLoader(Wrapped(), None, num_workers=0))) == list(range(23))
+
+
+def test_loaders_in_several_threads_draw_what_each_draws_alone():
+    class Waiting(Augmented):
+        def __getitem__(self, index):
+            time.sleep(0.001)  # which lets the other threads run
+            return super().__getitem__(index)
+
+    before, loaders = generators(), [load(Waiting(), seed=seed) for seed in range(3)]
+    with ThreadPoolExecutor(3) as threads:
+        together = list(threads.map(list, loaders))
+    for seed, batches in enumerate(together):
+        assert_same(batches, load(Augmented(), seed=seed))
+    assert generators() == before
+
+
+SPARE = np.random.default_rng(0)
+
+
+def test_a_datasets_own_generators_are_seeded_like_the_global_ones(ray_cluster):
+    class Transform:
+        def __init__(self):
+            self.generators = random.Random(0), np.random.RandomState(0), np.random.default_rng(0), torch.Generator()
+
+    class Own(Augmented):
+        def __getitem__(self, index):
+            *others, of_torch = self.transforms[0].generators
+            return np.array([*(each.random() for each in (*others, SPARE)), torch.rand((), generator=of_torch)])
+
+    def noise(loader, epoch):
+        return np.stack([row["item"] for row in by_id(loader.iter_torch_batches(epoch=epoch))])
+
+    dataset, before = Own(), SPARE.bit_generator.state
+    dataset.transforms = [Transform()]
+    inline = np.stack([noise(load(dataset, 7, shuffle=False), epoch) for epoch in (0, 1)])
+    assert len(np.unique(inline)) == inline.size and SPARE.bit_generator.state == before
+    assert np.array_equal(noise(rl.dataset_loader(dataset, 4), 1), inline[1])
+
+
+@pytest.mark.parametrize("engine", ["ray", "inline"])
+def test_each_epoch_has_the_dataset_and_the_functions_as_they_are_then(engine, ray_cluster):
+    class Levels(Augmented):
+        def __getitem__(self, index):
+            return {"level": self.level}
+
+    def with_rate(batch):
+        return {**batch, "rate": np.full(len(batch["id"]), rates[-1])}
+
+    dataset, rates = Levels(200), []
+    loader = rl.dataset_loader(dataset, 4, engine=engine).map_batches(with_rate)
+    for dataset.level, rate in [(0, 5), (1, 5), (1, 6), (1, 6), (2, 7)]:
+        rates[:] = [rate]
+        assert {(int(row["level"]), int(row["rate"])) for row in by_id(loader)} == {(dataset.level, rate)}
+    dataset.count = 300
+    with pytest.raises(rl.LoaderError, match="had 200 items.*new dataset_loader"):
+        list(loader)
 
 
 Pair = collections.namedtuple("Pair", "image label")

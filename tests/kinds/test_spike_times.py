@@ -11,9 +11,9 @@ import pytest
 
 import raydata_loaders as rl
 from raydata_loaders.files.location import Location
-from raydata_loaders.sources.sessions import scan, spikes
+from raydata_loaders.kinds.sessions import scan, spikes
+from tests.kinds.test_sessions import load
 from tests.nwb_files import table, write_nwb
-from tests.sources.test_sessions import load
 from tests.streams import assert_same, by_id
 from tests.test_stored import V2
 
@@ -92,11 +92,12 @@ def test_a_file_from_pynwb_gives_what_pynwb_reads(tmp_path):
     for start in (0.5, 3.0, 7.25):
         made.add_epoch(start, start * 1.3, tags=["a", "b"])
     made.add_acquisition(pynwb.TimeSeries(name="rates", data=rates, unit="Hz", rate=1.0))
-    made.add_acquisition(pynwb.TimeSeries(name="raw", data=rates, unit="V", rate=1.0, conversion=0.5))
+    made.add_acquisition(pynwb.TimeSeries(name="raw", data=rates, unit="V", rate=1.0, conversion=0.5, offset=-2.0))
     with pynwb.NWBHDF5IO(tmp_path / "a.nwb", "w") as io:
         io.write(made)
     with pynwb.NWBHDF5IO(tmp_path / "a.nwb") as io:
         read = io.read()
+        volts = read.acquisition["raw"].get_data_in_units()
         units, spans = (
             read.units["spike_times"][:],
             zip(read.epochs.start_time[:], read.epochs.stop_time[:], strict=True),
@@ -105,8 +106,7 @@ def test_a_file_from_pynwb_gives_what_pynwb_reads(tmp_path):
     expected = [np.stack([np.histogram(unit, each)[0] for unit in units], 1).tolist() for each in edges]
     assert trials(load(tmp_path, bin_seconds=0.07, trials="epochs")) == expected
     assert trials(load(tmp_path, key="acquisition/rates/data", axes=("time", "neuron"))) == [rates.tolist()]
-    with pytest.warns(UserWarning, match="conversion"):
-        load(tmp_path, key="/acquisition/raw/data", axes=("time", "neuron"))
+    assert trials(load(tmp_path, key="/acquisition/raw/data", axes=("time", "neuron"))) == [volts.tolist()]
 
 
 def test_the_index_of_an_early_file_is_made_of_region_references(tmp_path):
@@ -119,11 +119,7 @@ def test_the_index_of_an_early_file_is_made_of_region_references(tmp_path):
 
 DOUBTS = {
     "trials_without_end": (2, {"trials": table((0, 1), (2, np.nan), (3, 3))}),
-    "no_spikes": (1, {"units": [[500.0], [700.0]]}),
     "nan_spikes": (2, {"units": [[np.nan, 0.5], [np.nan]]}),
-    "coarse_times": (1, {"units": [np.array([0.5, 1e6], np.float32)]}),
-    "unobserved_units": (3, {"units": [[0.5]] * 3, "observed": [[(1, 9), (0, 2)], [(0, 0.5), (0.6, 3)], []]}),
-    "invalid_times": (1, {"invalid_times": table((1, 2), (2.5, np.inf))}),
 }
 
 
@@ -133,6 +129,65 @@ def test_what_is_doubtful_is_said(kind, tmp_path):
     write_nwb(tmp_path / "a.nwb", **{"units": [[0.5]], "trials": table((0, 1), (2, 3))} | changes)
     with pytest.warns(UserWarning, match="a.nwb"):
         assert load(tmp_path, bin_seconds=0.1).stats()["counts"] == {kind: cases}
+
+
+@pytest.mark.parametrize(
+    ("spikes", "problem", "total"),
+    [([500.0], "none of its spikes lies in a trial", 0), (np.array([0.5, 1e6], np.float32), "too coarse", 1)],
+)
+def test_odd_spike_times_are_refused_until_they_are_asked_for(spikes, problem, total, tmp_path):
+    write_nwb(tmp_path / "a.nwb", [spikes], trials=table((0, 1)))
+    with pytest.raises(rl.LoaderError, match=f"a.nwb: .*{problem}.*as_stored=True"):
+        load(tmp_path, bin_seconds=0.1, on_error="skip")
+    assert load(tmp_path, bin_seconds=0.1, as_stored=True).batch(0)["data"].sum() == total
+
+
+def test_bins_that_were_not_recorded_or_are_invalid_are_nan(tmp_path, monkeypatch):
+    monkeypatch.setattr(scan, "PART_BYTES", 700)
+    observed = [[(1500, 3000), (0, 1600)], [(0, 960), (1001, 2400)], [], []]
+    invalid = (2220, 2281)
+    seconds = [np.divide(each, RATE) for each in observed]
+    path = recording(tmp_path / "a.nwb", observed=seconds, invalid_times=table(np.divide(invalid, RATE)))
+    known = np.zeros((3000, 4), bool)
+    for unit, intervals in enumerate(observed):
+        for start, stop in intervals:
+            known[start:stop, unit] = True
+    known[:, 3] = True  # It fires, so its empty list says nothing.
+    known[slice(*invalid)] = False
+    with pytest.warns(UserWarning, match="a.nwb: by its obs_intervals or invalid_times.*NaN"):
+        loader = load(path, bin_seconds=0.02)
+    for found, counts, (start, stop) in zip(trials(loader), counted(SPANS, 60), SPANS, strict=True):
+        whole = [known[at : min(at + 60, stop)].all(axis=0) for at in range(start, stop, 60)]
+        np.testing.assert_array_equal(found, np.where(whole, counts, np.nan))
+    assert trials(load(path, bin_seconds=0.02, as_stored=True)) == counted(SPANS, 60)
+
+
+def series(path, **factors):
+    stored = np.arange(-12, 12, dtype=np.int16).reshape(8, 3) * 2000
+    write_nwb(path, arrays={"acquisition/lfp/data": stored, "acquisition/lfp/channel_conversion": [1.0, 2.0, 4.0]})
+    with h5py.File(path, "a") as file:
+        file["acquisition/lfp/data"].attrs.update(factors)
+    return stored
+
+
+@pytest.mark.parametrize("key", ["acquisition/lfp/data", "acquisition/*/data"])
+def test_an_array_comes_in_its_unit(key, tmp_path):
+    stored = series(tmp_path / "a.nwb", conversion=0.25, offset=3.0)
+    axes = ("trial", "time", "neuron") if "*" in key else ("time", "neuron")
+    assert trials(load(tmp_path, key=key, axes=axes)) == [(stored * 0.25 * [1, 2, 4] + 3).tolist()]
+    assert trials(load(tmp_path, key=key, axes=axes, as_stored=True)) == [stored.tolist()]
+
+
+def test_a_store_that_is_prepared_again_keeps_no_values_of_the_other_kind(tmp_path):
+    stored = series(tmp_path / "raw" / "a.nwb")
+    series(tmp_path / "raw" / "b.nwb")
+    options = {"key": "acquisition/lfp/data", "axes": ("time", "neuron")}
+    rl.prepare(load(tmp_path / "raw", as_stored=True, **options), tmp_path / "store")
+    assert trials(load(tmp_path / "store", as_stored=True)) == [stored.tolist()] * 2
+    rl.prepare(load(tmp_path / "raw", **options), tmp_path / "store")
+    assert trials(load(tmp_path / "store")) == [(stored * [1, 2, 4]).tolist()] * 2
+    with pytest.raises(rl.LoaderError, match="prepared with as_stored=False"):
+        load(tmp_path / "store", as_stored=True)
 
 
 @pytest.mark.parametrize(
@@ -227,3 +282,12 @@ def test_ray_gives_the_same_bins_to_a_loader_and_to_a_dataset(ray_cluster, tmp_p
     rows = rl.read_sessions(path, bin_seconds=0.02, align="go", window=(0.1, 0.2)).take_all()
     expected = counted([(go - 300, go + 600) for go in (1000, 1500, 2400)], 60)
     assert {row["trial"]: row["data"].tolist() for row in rows} == dict(zip((0, 2, 4), expected, strict=True))
+
+
+@pytest.mark.parametrize(("of_spikes", "of_trials"), [(1000, 1), (1, 1000)])
+def test_spikes_and_trials_in_different_units_are_refused(of_spikes, of_trials, tmp_path):
+    spans = np.array([(at, at + 1) for at in range(20)]) * of_trials
+    path = write_nwb(tmp_path / "a.nwb", [np.arange(0.005, 20, 0.01) * of_spikes], trials=table(*spans))
+    with pytest.raises(rl.LoaderError, match="a.nwb: .*units seem to differ.*as_stored=True"):
+        load(path, bin_seconds=0.5)
+    assert load(path, bin_seconds=0.5, as_stored=True).batch(0)["data"].sum() == (2 if of_spikes > 1 else 2000)

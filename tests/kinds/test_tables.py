@@ -14,13 +14,13 @@ import pytest
 import torch
 
 import raydata_loaders as rl
-from raydata_loaders.sources.tables import scan
+from raydata_loaders.kinds.tables import scan
 from tests import inputs
 from tests.streams import assert_same, by_id, ids
 
 
-def load(paths, batch_size=4, *args, **options):
-    return rl.table_loader(paths, batch_size, *args, engine="inline", **options)
+def load(paths, batch_size=4, columns=None, **options):
+    return rl.table_loader(paths, batch_size, columns=columns, engine="inline", **options)
 
 
 def whole(paths, **options):
@@ -90,7 +90,7 @@ def test_columns_keep_their_names_shapes_and_dtypes(ending, tmp_path):
 
 @pytest.mark.parametrize("ending", [".npz", ".safetensors", ".pt"])
 def test_large_arrays_are_read_where_they_lie(ending, tmp_path, cache, monkeypatch):
-    monkeypatch.setattr("raydata_loaders.sources.tables.shards.PART_BYTES", 1 << 20)
+    monkeypatch.setattr("raydata_loaders.kinds.tables.shards.PART_BYTES", 1 << 20)
     columns = {"y": np.arange(900), "x": np.random.default_rng(0).random((900, 1000), np.float32)}
     SAVERS[ending](columns, tmp_path / f"a{ending}")
     assert_holds(whole(tmp_path), columns)
@@ -203,9 +203,10 @@ CSV = "n,x,ok,code,name\n1,2,true,7,a\n\n-2,2.5e0,FALSE,A/5, b\n+3,,True,8,c\n"
     ],
 )
 def test_cells_of_text_become_the_numbers_that_they_spell(name, data, tmp_path):
-    with pytest.warns(UserWarning) as said:
-        loader = load(path := inputs.write(tmp_path / name, data), shuffle=False)
-    assert {"nulls_as_nan": 1, "numbers_among_text": 1}.items() <= loader.stats()["counts"].items() and len(said) == 2
+    with pytest.raises(rl.LoaderError, match=f"{name}: the column 'code' has numbers, and cells.*columns="):
+        load(path := inputs.write(tmp_path / name, data), on_error="skip")
+    with pytest.warns(UserWarning, match="'x' has nulls"):
+        loader = load(path, columns=["n", "x", "ok"], shuffle=False)
     batch = loader.batch(0)
     np.testing.assert_array_equal(batch.pop("x"), [2, 2.5, np.nan])
     assert_holds(batch, {"n": np.array([1, -2, 3]), "ok": np.array([True, False, True])})
@@ -279,7 +280,7 @@ def test_what_cannot_be_a_batch_is_refused_by_name(tmp_path):
         "no column 'z', only 'x', 'things'. Name the columns with columns=": lambda: load(tmp_path / "o.npz", 4, "z"),
         "'grid' differ in more than their first axis": lambda: load({"grid": [[[1], [2, 3]]]}),
         "no column holds numbers": lambda: load({"text": ["a"]}),
-        "'raw' holds bytes": lambda: load({"raw": [b"a"]}, 4, "raw"),
+        "'raw' holds bytes, which no tensor can": lambda: load({"raw": [b"a"]}, 4, "raw").batch(0),
         "no column of the batch has any": lambda: load({"x": [1]}, max_tokens=4),
     }
     for message, call in refusals.items():
@@ -318,19 +319,36 @@ def test_a_state_does_not_depend_on_where_the_scan_ends_its_parts(tmp_path, monk
     assert load(tmp_path).state_dict() == state
 
 
-def test_numbers_in_quotes_are_text_and_a_notice_says_so(tmp_path):
+def test_a_column_of_words_with_a_few_numbers_stays_out_in_silence(tmp_path):
+    loader = load(inputs.write(tmp_path / "a.csv", "title,x\n1984,1\nEmma,2\nDune,3\n"), shuffle=False)
+    assert_holds(loader.batch(0), {"x": np.array([1, 2, 3])})
+    assert not loader.stats()["counts"]
+
+
+def test_numbers_in_quotes_are_asked_about_unless_they_are_ids(tmp_path):
     path = inputs.write(tmp_path / "a.jsonl", '{"x": 1, "y": "2.5", "name": "7"}\n{"x": 2, "y": "3", "name": "b"}\n')
-    with pytest.warns(UserWarning, match="a.jsonl, line 1: the column 'y' has numbers in quotes"):
-        loader = load(path)
-    assert set(loader.batch(0)) == {"x", "id", "valid"} and loader.stats()["counts"]["quoted_numbers"] == 1
-    assert "quoted_numbers" not in load(path, columns="x").stats()["counts"]
-
-
-def test_a_file_with_no_header_loses_no_row_in_silence(tmp_path):
-    path = inputs.write(tmp_path / "a.csv", "5.1,cat\n4.9,dog\n")
-    with pytest.warns(UserWarning, match="a.csv: a column is called '5.1'.*names="):
+    with pytest.raises(rl.LoaderError, match="a.jsonl, line 1: the column 'y' has numbers in quotes.*columns="):
         load(path)
+    assert_holds(load(path, columns="x", shuffle=False).batch(0), {"x": np.array([1, 2])})
+    assert_holds(load(inputs.write(path, '{"x": 1, "user_id": "25"}\n')).batch(0), {"x": np.array([1])})
+
+
+@pytest.mark.parametrize("text", ["n,2019,2020\n1,5,6\n", "0,1,2\n0.5,1.5,2.5\n", ",0,1,2\n0,0.5,1.5,2.5\n"])
+def test_a_header_with_numbers_opens_if_the_rows_show_that_it_is_one(text, tmp_path):
+    header, row = (line.split(",")[-3:] for line in text.splitlines())
+    batch = load(inputs.write(tmp_path / "a.csv", text)).batch(0)
+    assert [batch[name].tolist() for name in header] == [[float(cell)] for cell in row]
+
+
+def test_a_file_with_no_header_loses_no_row(tmp_path):
+    years = inputs.write(tmp_path / "years.csv", "land,2020\nPeru,1.5\n")
+    with pytest.raises(rl.LoaderError, match="years.csv: .*'2020'.*columns="):
+        load(years)
+    assert load(years, columns="2020").batch(0)["2020"].tolist() == [1.5]
+    path = inputs.write(tmp_path / "a.csv", "5.1,cat\n4.9,dog\n")
+    with pytest.raises(rl.LoaderError, match="a.csv: its first row has the number '5.1'.*names="):
+        load(path, on_error="skip")
     named = load(path, names=["x", "kind"], shuffle=False)
     assert named.batch(0)["x"].tolist() == [5.1, 4.9] and not named.stats()["counts"]
-    with pytest.raises(rl.LoaderError, match="2 columns are called '0'.*names="):
+    with pytest.raises(rl.LoaderError, match="b.csv: .*'0'.*names="):
         load(inputs.write(tmp_path / "b.csv", "0,0\n1,2\n"))

@@ -7,7 +7,7 @@ import scipy.io
 import torch
 
 import raydata_loaders as rl
-from raydata_loaders.sources.sessions import scan as sessions
+from raydata_loaders.kinds.sessions import scan as sessions
 from tests import inputs
 from tests.streams import by_id
 
@@ -33,8 +33,13 @@ def save_mat73(path, arrays):
     with h5py.File(path, "w", userblock_size=512) as file:
         for name, values in arrays.items():
             if isinstance(values, list):
-                refs = [file.create_dataset(f"#refs#/{at}", data=trial.T).ref for at, trial in enumerate(values)]
-                file[name] = np.array(refs, h5py.ref_dtype)[:, None]
+                cells = [
+                    file.create_dataset(f"#refs#/{at}", data=trial.T if trial.size else trial.shape)
+                    for at, trial in enumerate(values)
+                ]
+                for cell, trial in zip(cells, values, strict=True):
+                    cell.attrs.update({} if trial.size else {"MATLAB_empty": 1})
+                file[name] = np.array([cell.ref for cell in cells], h5py.ref_dtype)[:, None]
             else:
                 file[name] = np.atleast_2d(values).T
     with open(path, "r+b") as file:
@@ -45,6 +50,7 @@ WRITERS = {
     "a.npy": lambda path, arrays: np.save(path, arrays["train_data"]),
     "fortran.npy": lambda path, arrays: np.save(path, np.asfortranarray(arrays["train_data"])),
     "a.npz": lambda path, arrays: np.savez_compressed(path, **arrays),
+    "plain.npz": lambda path, arrays: np.savez(path, **arrays),
     "a.pt": lambda path, arrays: torch.save({k: torch.as_tensor(v) for k, v in arrays.items()}, path),
     "a.h5": save_h5,
     "chunked.hdf5": lambda path, arrays: save_h5(path, arrays, compression="gzip"),

@@ -1,0 +1,136 @@
+"""With a Hugging Face tokenizer, sentences have the ids that calling it gives."""
+
+import json
+
+import pytest
+import tokenizers
+import transformers
+
+import raydata_loaders as rl
+from raydata_loaders.columns.tokenizer import Tokenizer
+from tests import documents as docs
+from tests.inputs import write
+from tests.streams import assert_same, by_id
+
+PAIRS = {"en": ["a cat", "a cat sat on a mat", ""], "de": ["eine Katze sass da", "Katze", "da"]}
+
+
+def load(paths, **options):
+    return rl.sentence_loader(paths, engine="inline", shuffle=False, **options)
+
+
+def rows(loader, key="text"):
+    return [row[key][: row[f"{key}_lengths"]].tolist() for row in by_id(loader.iter_torch_batches(epoch=0))]
+
+
+def multilingual(**languages):
+    letters = ["<s>", "<pad>", "</s>", "<unk>", "▁", *sorted(set("".join([*PAIRS["en"], *PAIRS["de"], "to:"])) - {" "})]
+    return transformers.NllbTokenizer({letter: at for at, letter in enumerate(letters)}, [], **languages)
+
+
+@pytest.mark.parametrize("max_length", [None, 6, {"en": 9, "de": 4}, {"labels": 5}])
+@pytest.mark.parametrize("kind", ["fast", "python"])
+def test_a_pair_is_what_the_tokenizer_gives_for_a_text_and_its_target(kind, max_length, tmp_path):
+    tokenizer = (
+        multilingual(src_lang="eng_Latn", tgt_lang="deu_Latn") if kind == "fast" else transformers.ByT5Tokenizer()
+    )
+    loader = load(PAIRS, text="en", target="de", prefix="to: ", tokenizer=tokenizer, max_length=max_length)
+    most = max_length if isinstance(max_length, dict) else {"en": max_length, "de": max_length}
+    cut = {"padding": True, "truncation": True}
+    source = tokenizer([f"to: {text}" for text in PAIRS["en"]], max_length=most.get("en") or 99, **cut)
+    target = tokenizer(text_target=PAIRS["de"], max_length=most.get("de") or most.get("labels") or 99, **cut)
+
+    def padded(encoded, pad):
+        pairs = zip(encoded["input_ids"], encoded["attention_mask"], strict=True)
+        return [[each if real else pad for each, real in zip(*pair, strict=True)] for pair in pairs]
+
+    batch = loader.batch(0)
+    assert batch["input_ids"].tolist() == padded(source, 0) and batch["labels"].tolist() == padded(target, -100)
+    assert batch["attention_mask"].tolist() == source["attention_mask"]
+    rl.prepare(loader, tmp_path / "store")
+    assert_same(load(tmp_path / "store", max_length=max_length), [batch])
+    (mixed,) = rl.mix({"a": loader}, {"a": 1}).iter_torch_batches(epoch=0)
+    assert sorted(mixed["labels"].tolist()) == sorted(batch["labels"].tolist())
+
+
+@pytest.mark.cluster
+def test_a_dataset_of_pairs_has_the_loaders_batches(ray_cluster):
+    options = {"text": "en", "target": "de", "tokenizer": transformers.ByT5Tokenizer(), "max_length": 7}
+    (batch,) = rl.read_sentences(PAIRS, **options).iter_torch_batches(batch_size=3, collate_fn=rl.collate)
+    order = batch["id"].argsort()
+    expected = {key: values.tolist() for key, values in load(PAIRS, **options).batch(0).items() if key != "valid"}
+    assert {key: values[order].tolist() for key, values in batch.items()} == expected
+
+
+def test_a_state_of_pairs_is_refused_under_another_target_language():
+    def pairs(language):
+        return load(PAIRS, text="en", target="de", tokenizer=multilingual(tgt_lang=language))
+
+    with pytest.raises(rl.LoaderError, match="target's tokenizer was"):
+        pairs("fra_Latn").load_state_dict(pairs("deu_Latn").state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"text": ["en", "de"], "languages": {"tgt_lang": "deu_Latn"}}, "text='en', target='de'"),
+        ({"text": "en", "target": "de", "languages": {}}, "Set its tgt_lang"),
+        ({"text": ["en", "ids"], "target": "de"}, "the one column that the encoder gets"),
+        ({"text": "en", "target": "en"}, "each column once"),
+        ({"text": "en", "prefix": "to: "}, "with target="),
+        ({"text": "ids", "target": "de", "prefix": "to: "}, "Drop prefix="),
+        ({"text": "en", "target": "de", "columns": "labels"}, "its own 'labels'"),
+        ({"text": "en", "max_length": {"de": 3}}, "max_length names 'de'"),
+        ({"text": ["words", "ids"], "languages": {}}, "no longer line up"),
+    ],
+)
+def test_pairs_that_would_come_out_wrong_are_refused(options, words):
+    options = dict(options)
+    tokenizer = multilingual(**options.pop("languages")) if "languages" in options else None
+    with pytest.raises(rl.LoaderError, match=words):
+        load({**PAIRS, "ids": [[1]] * 3, "words": [["a"]] * 3}, tokenizer=tokenizer, **options)
+
+
+def test_a_cut_row_keeps_its_closing_token_but_for_a_run_that_began_without():
+    data, options = {"text": ["w1 w2 w3 w4", "w5"]}, {"tokenizer": docs.raw_tokenizer("<s> $A </s>"), "max_length": 4}
+    loader = load(data, **options)
+    assert rows(loader) == [docs.ids_of("<s> w1 w2 </s>"), docs.ids_of("<s> w5 </s>")]
+    assert rows(load(data, tokenizer={"start_end": True}, max_length=3))[0] == [2, 4, 3]
+    for each in (loader, rl.mix({"a": load(data, **options)}, {"a": 1})):
+        state = each.state_dict()
+        state["fingerprint"] = state["fingerprint"].replace('"cut rows keep their closing": true, ', "")
+        each.load_state_dict(state)
+        assert docs.ids_of("<s> w1 w2 w3") in next(iter(each))["text"].tolist()
+
+
+def test_a_tokenizer_that_is_written_in_python_serves_every_kind_of_text(tmp_path):
+    letters = write(
+        tmp_path / "vocab.json", json.dumps({each: at for at, each in enumerate(["<pad>", "<unk>", *"|AB"])})
+    )
+    texts = ["AB BA", "B </s> A?", ""]
+    for tokenizer in (transformers.Wav2Vec2CTCTokenizer(letters), transformers.ByT5Tokenizer()):
+        assert rows(load({"text": texts}, tokenizer=tokenizer)) == tokenizer(texts)["input_ids"]
+    packed = rl.token_loader({"text": texts}, 16, 2, tokenizer, engine="inline")
+    assert docs.documents(packed) == tokenizer(texts[:2])["input_ids"]
+
+
+def test_a_python_tokenizers_key_in_the_cache_follows_its_settings_and_not_the_order_of_its_sets():
+    first, second, other = (transformers.ByT5Tokenizer(split_special_tokens=split) for split in (False, False, True))
+    first.seen, second.seen, other.seen = {0, 8}, {8, 0}, {0, 8}
+    assert Tokenizer(first).exact == Tokenizer(second).exact != Tokenizer(other).exact
+
+
+def test_special_tokens_in_a_text_are_split_if_the_tokenizer_says_so():
+    backend = docs.raw_tokenizer("$A")
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    for split in (False, True):
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, split_special_tokens=split)
+        (found,) = rows(load({"text": ["w1 </s>"]}, tokenizer=tokenizer))
+        assert found == tokenizer("w1 </s>")["input_ids"] and (2 in found) != split
+
+
+def test_lists_of_words_are_divided_further():
+    words = [["a", "cat"], [], ["Katze"]]
+    for tokenizer in (multilingual(), transformers.ByT5Tokenizer()):
+        expected = [tokenizer(each or "", is_split_into_words=bool(each))["input_ids"] for each in words]
+        assert rows(load({"text": words}, tokenizer=tokenizer)) == expected
