@@ -11,7 +11,7 @@ import pytest
 
 import raydata_loaders as rl
 from tests import inputs
-from tests.streams import assert_same, ids, real, run_ranks, same
+from tests.streams import assert_same, assert_stream, ids, real, run_ranks, same
 
 
 def random_loader(kind, folder, rng, **options):
@@ -57,12 +57,12 @@ def test_any_world_size_gets_the_same_stream_once_and_resumes_from_every_step(ki
     for world_size in (2, 3, 5):
         steps, states = run_ranks(loader, world_size, epoch=3)
         assert len(steps) == -(-len(stream) // world_size)
-        assert_same(real(steps), stream)
+        assert_stream(steps, stream)
         assert all(len(batch["id"]) for step in steps for batch in step)
         for taken, state in enumerate(states[:-1], 1):
             rest = run_ranks(loader, rng.choice([1, 2, 4]), json.loads(json.dumps(state)))[0]
-            assert_same(real(rest), stream[taken * world_size :])
-    assert_same(real(run_ranks(loader, 2, states[-1])[0]), loader.iter_torch_batches(epoch=4))
+            assert_stream(rest, stream[taken * world_size :])
+    assert_stream(run_ranks(loader, 2, states[-1])[0], loader.iter_torch_batches(epoch=4))
 
 
 @pytest.mark.filterwarnings("ignore:with drop_last=True")
@@ -99,13 +99,14 @@ def test_drop_last_drops_the_short_batch(loader):
 def test_repeat_runs_through_the_epochs_with_no_filler_and_resumes(loader):
     stream = [batch for epoch in range(5) for batch in copy.copy(loader).iter_torch_batches(epoch=epoch)]
     for rank in range(3):
-        taken = itertools.islice(loader.iter_torch_batches(repeat=True, rank=rank, world_size=3), 7)
+        own = loader.with_options()
+        taken = itertools.islice(own.iter_torch_batches(repeat=True, rank=rank, world_size=3), 7)
         assert_same(taken, stream[rank:21:3])
-    loader.load_state_dict(loader.state_dict())
+    loader.load_state_dict(own.state_dict())
     assert_same(itertools.islice(loader.iter_torch_batches(repeat=True), 9), stream[21:30])
 
 
-def test_a_peek_or_a_break_does_not_move_the_start(loader):
+def test_a_peek_does_not_move_the_start(loader):
     first = next(iter(loader))
     assert loader.state_dict()["batches"] == 1
     assert same(next(iter(loader)), first)

@@ -126,14 +126,44 @@ def test_a_look_in_mid_training_leaves_the_state_to_the_running_iteration(loader
     assert loader.state_dict()["epoch"] == loader.epoch == 3 and held
 
 
-def test_a_whole_pass_over_the_running_epoch_is_said_until_the_next_step(loader):
+def test_a_whole_pass_over_the_running_epoch_leaves_no_state_until_the_next_step(loader):
     batches = iter(loader)
     list(itertools.islice(batches, 5))
     list(loader.iter_torch_batches(epoch=0))
-    with pytest.warns(UserWarning, match="unfinished iteration, at batch 5"):
-        assert loader.state_dict()["batches"] == 5
+    with pytest.raises(rl.LoaderError, match="open at batch 5.*with_options"):
+        loader.state_dict()
     next(batches)
     assert (loader.epoch, loader.state_dict()["batches"]) == (0, 6)
+    list(loader)
+    batches.close()
+    assert (loader.state_dict()["epoch"], loader.state_dict()["batches"]) == (1, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"repeat": True}])
+def test_a_shuffled_loader_goes_on_after_a_break(options, loader):
+    stream = [loader.batch(k)["id"].tolist() for k in range(28)]
+    taken = []
+    for steps in (4, 2, 5, 3, 4):
+        assert next(iter(loader))["id"].tolist() == stream[len(taken)]
+        taken += [batch["id"].tolist() for batch in itertools.islice(loader.iter_torch_batches(**options), steps)]
+        state = loader.state_dict()
+        assert (state["epoch"], state["batches"]) == divmod(len(taken), 14)
+    assert taken == stream[:18]
+
+
+def test_an_unshuffled_loader_starts_from_the_top_after_a_break(loader):
+    loader = loader.with_options(shuffle=False)
+    loader.load_state_dict({**loader.state_dict(), "batches": 2})
+    assert ids(itertools.islice(loader, 3)) == list(range(8, 20))
+    assert loader.state_dict()["batches"] == 5
+    for _ in range(2):
+        assert ids(itertools.islice(loader, 3)) == list(range(12))
+
+
+def test_a_mixture_goes_on_after_a_break(loader):
+    mixed = rl.mix({"a": loader.with_options(shuffle=False), "b": loader}, {"a": 1, "b": 1})
+    whole = ids(mixed.with_options())
+    assert ids(itertools.islice(mixed, 3)) + ids(mixed) == whole
 
 
 def test_an_abandoned_iterator_does_not_hold_training_in_its_epoch(loader):
@@ -142,17 +172,28 @@ def test_an_abandoned_iterator_does_not_hold_training_in_its_epoch(loader):
     assert loader.state_dict()["epoch"] == 3 and abandoned
 
 
-def test_a_checkpoint_after_epoch_moved_the_loader_back_warns(loader):
+def test_a_pass_over_an_earlier_epoch_moves_nothing_and_is_not_saved_as_training(loader):
     for epoch in (0, 1, 2, 0):
         list(loader.iter_torch_batches(epoch=epoch))
-    with pytest.warns(UserWarning, match="in epoch 1, although the loader had reached epoch 3"):
+    with pytest.raises(rl.LoaderError, match="reached epoch 3.*set_epoch.*with_options"):
         loader.state_dict()
-    list(loader.iter_torch_batches(epoch=3))
+    assert ids(loader)[:4] == loader.batch(0, epoch=3)["id"].tolist()
+    next(loader.iter_torch_batches(epoch=0))
     assert loader.state_dict()["epoch"] == 4
+    loader.set_epoch(0)
+    list(loader.iter_torch_batches(epoch=0))
+    assert loader.state_dict()["epoch"] == 1
     validation = loader.with_options()
     for _ in range(2):
         list(validation.iter_torch_batches(epoch=0))
         assert validation.state_dict()["epoch"] == 1
+
+
+def test_a_pass_over_an_earlier_epoch_that_is_saved_as_it_runs_is_training(loader):
+    list(loader.iter_torch_batches(epoch=5))
+    states = [loader.state_dict() for _ in loader.iter_torch_batches(epoch=0)]
+    assert [(state["epoch"], state["batches"]) for state in states] == [divmod(step, 14) for step in range(1, 15)]
+    assert loader.epoch == 1
 
 
 def test_an_iteration_has_the_length_that_is_left(loader):
@@ -168,7 +209,7 @@ def test_a_state_survives_distributed_checkpoints_and_a_difference_is_not_lost(l
     list(itertools.islice(loader, 3))
     dcp.save({"loader": loader}, checkpoint_id=tmp_path / "new")
     dcp.load({"loader": (resumed := loader.with_options(batch_size=5))}, checkpoint_id=tmp_path / "new")
-    assert ids(resumed) == ids(loader)[12:]
+    assert ids(resumed) == ids(loader.with_options())[12:]
     with pytest.raises(BaseException, match="split was"):
         dcp.load({"loader": loader.split([0.5, 0.5])[0]}, checkpoint_id=tmp_path / "new")
     case = cases(V1)[0]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raydata_loaders.columns import bounds, groups, ranges
+from raydata_loaders.arrays import bounds, groups, ranges
 from raydata_loaders.plan.shuffle import permute, permute_each, permute_runs
 from raydata_loaders.transforms.draws import key
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from raydata_loaders.notices import warn
+from raydata_loaders.errors import LoaderError
 from raydata_loaders.plan.ranks import Position, Schedule
 
 
@@ -35,7 +35,7 @@ class Bookmark:
     """`start` is where every iteration begins. The state is the position of the iteration that owns it.
 
     That is the one which last handed out a batch. But a peek does not take it from a running iteration, and a pass
-    that is made inside a running iteration gives it back.
+    that is made inside a running iteration gives it back. A pass over an earlier epoch leaves `start` alone.
     """
 
     def __init__(self) -> None:
@@ -43,11 +43,13 @@ class Bookmark:
         self.seeks = self._begun = 0
         self._owner: Progress | None = None
         self._open: list[Progress] = []
-        self._rewound_from: Position | None = None
-        self._doubtful = False
+        self._overtaken = False  # Another pass has finished the owner's epoch, so the owner may be abandoned.
 
     def seek(self, position: Position) -> None:
-        self.start, self._owner, self._open, self._rewound_from, self._doubtful = position, None, [], None, False
+        self.start = position
+        self._owner = None
+        self._open = []
+        self._overtaken = False
         self.seeks += 1
 
     def frozen(self) -> Bookmark:
@@ -59,19 +61,24 @@ class Bookmark:
     def position(self) -> Position:
         return self.start if self._owner is None else self._owner.position
 
-    def position_to_save(self) -> Position:
+    def position_to_save(self, steps_back: int = 0) -> Position:
+        """The position as it was `steps_back` steps ago, unless either of two passes may be the training loop."""
         position = self.position()
-        if self._rewound_from and position < self._rewound_from:
-            warn(
-                f"This state is in epoch {position.epoch}, although the loader had reached epoch "
-                f"{self._rewound_from.epoch}: iter_torch_batches(epoch=) moved it back. For a pass that is not "
-                "training, iterate over loader.with_options(), which has a position of its own."
+        way_out = "For a pass that is not training, iterate over loader.with_options(), which has its own position."
+        if self._overtaken:
+            raise LoaderError(
+                f"One iteration is open at batch {position.batches:,}, and another has run through the same epoch, "
+                f"so the state could be that of either. Close the open one if it is abandoned. {way_out}"
             )
-        if self._doubtful:
-            warn(
-                f"This state is that of an unfinished iteration, at batch {position.batches:,}, although another "
-                "has run through the same epoch since. If the unfinished one is abandoned, close or delete it."
+        if position < self.start and self._owner and self._owner in self._open:
+            self.start = self._owner.schedule.start  # A pass that is saved while it runs is the training loop.
+        if position < self.start:
+            raise LoaderError(
+                f"The loader has reached epoch {self.start.epoch}, but its last pass was over an earlier one, so the "
+                f"state could be that of either. To train on an earlier epoch again, call set_epoch first. {way_out}"
             )
+        if steps_back and self._owner:
+            return self._owner.schedule.position(max(self._owner.step - steps_back, 0))
         return position
 
     def begin(self, schedule: Schedule) -> Progress:
@@ -81,32 +88,40 @@ class Bookmark:
     def handed(self, progress: Progress) -> None:
         """It has handed out one more batch."""
         progress.step += 1
-        if progress is self._owner:
-            if self._doubtful:  # It was running after all.
-                self.start, self._doubtful = progress.base, False
+        owner = self._owner
+        if progress is owner:
+            if self._overtaken:  # It was running after all.
+                self.start = progress.base
+                self._overtaken = False
             return
         if progress not in self._open:
             self._open.append(progress)
-        owner = self._owner
         if owner not in self._open or not (owner and owner.running) or progress.running:
-            if progress.schedule.start < self.start:
-                self._rewound_from = max(self.position(), self._rewound_from or self.start)
-            self._owner, self._doubtful = progress, False
+            self._owner = progress
+            self._overtaken = False
 
-    def end(self, progress: Progress) -> None:
-        """It has handed out its last batch, or was dropped."""
+    def end(self, progress: Progress, shuffled: bool) -> None:
+        """It has handed out its last batch, or was dropped, as by a `break`."""
         self._open = [other for other in self._open if other is not progress]
         earlier = [other for other in self._open if other.number < progress.number]
         outer = max(earlier, key=lambda other: (other.running, other.number), default=None)
-        inside = outer is not None and self._was_inside(progress, outer)
-        same_epoch = outer is not None and outer.position.epoch == progress.schedule.start.epoch
-        if progress.ran_out and (not inside or same_epoch):
-            self.start, self._owner = Position(progress.schedule.start.epoch + 1, 0), None
-        if inside:
-            self._owner, self._doubtful = outer, progress.ran_out and same_epoch
+        if outer is not None and self._was_inside(progress, outer):
+            self._owner = outer
+            if progress.ran_out and outer.position.epoch == progress.schedule.start.epoch:
+                self.start = max(self.start, progress.position)
+                self._overtaken = True
         elif progress.ran_out or self._owner is progress:
-            self._open = [other for other in self._open if other.number > progress.number]
-            self._doubtful = False
+            self._leave(progress, shuffled)
+
+    def _leave(self, progress: Progress, shuffled: bool) -> None:
+        """The next iteration follows on this one, and all that began before it are abandoned."""
+        reached = progress.position
+        peek = not (progress.running or progress.ran_out)
+        self._open = [other for other in self._open if other.number > progress.number]
+        self._owner = None if self._overtaken or (peek and reached < self.start) else progress
+        self._overtaken = False
+        if not peek and reached >= self.start:
+            self.start = reached if shuffled else Position(reached.epoch, 0)
 
     @staticmethod
     def _was_inside(progress: Progress, outer: Progress) -> bool:

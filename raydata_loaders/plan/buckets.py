@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import bounds
+from raydata_loaders.arrays import bounds
 
 _SHORTEST_SHARE = 0.95
-_TIED_SAMPLES = 64
 
 
 class Buckets(NamedTuple):
@@ -22,7 +21,6 @@ class Buckets(NamedTuple):
     order: np.ndarray | None
     sizes: np.ndarray
     rows: np.ndarray | None
-    tied: int = 0  # The buckets of one length only, which a neighbour has too.
 
 
 def by_structure(lengths: Sequence[np.ndarray], structure: Sequence[int | Sequence[int]], order: np.ndarray) -> Buckets:
@@ -43,15 +41,7 @@ def by_structure(lengths: Sequence[np.ndarray], structure: Sequence[int | Sequen
                 cuts = np.searchsorted(length[bucket], rule, side="right")
             divided += [piece for piece in np.split(bucket, cuts) if len(piece)]
         buckets = divided
-    sizes = np.array([len(bucket) for bucket in buckets])
-    order, edges = np.concatenate(buckets), bounds(sizes)
-    tied = np.zeros(len(sizes), bool)
-    for length, rule in zip(lengths, structure, strict=True):
-        if isinstance(rule, int):
-            low, high = (reduce.reduceat(length[order], edges[:-1]) for reduce in (np.minimum, np.maximum))
-            shared = np.concatenate([[False], high[:-1] == low[1:], [False]])
-            tied |= (low == high) & (shared[:-1] | shared[1:]) & (sizes >= _TIED_SAMPLES)
-    return Buckets(order, sizes, None, int(tied.sum()))
+    return Buckets(np.concatenate(buckets), np.array([len(bucket) for bucket in buckets]), None)
 
 
 def by_budget(lengths: np.ndarray, budget: int, order: np.ndarray | None = None) -> Buckets:

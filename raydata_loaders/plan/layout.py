@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raydata_loaders.columns import groups
+from raydata_loaders.arrays import groups
 from raydata_loaders.plan.shuffle import permute
 from raydata_loaders.transforms.draws import key
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydata_loaders.columns import bounds, groups, ranges
+from raydata_loaders.arrays import bounds, groups, ranges
 from raydata_loaders.plan.templates import best_fit
 from raydata_loaders.transforms.draws import hashes, key
 
@@ -116,6 +116,38 @@ class _ConcatRows(Rows):
     def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None) -> Pieces:
         starts = rows * self._seq_len
         return overlaps(self._tables["edges"], starts, np.minimum(starts + self._seq_len, self.totals.tokens))
+
+
+class Unpacked(Packing):
+    """Each document begins a row, and takes as many as it needs. No row has two."""
+
+    def tables(self, lengths: Lengths) -> dict[str, Table]:
+        seq_len = self.seq_len
+        count = documents = tokens = cut = rows = 0
+        for chunk in lengths():
+            count += len(chunk)
+            documents += int(np.count_nonzero(chunk))
+            tokens += int(chunk.sum())
+            cut += int(np.count_nonzero(chunk > seq_len))
+            rows += int((-(-chunk // seq_len)).sum())
+        return {
+            "totals": _table(np.array(Totals(rows, documents, tokens, cut, rows))),
+            "edges": ("int64", (count + 1,), lambda: _edges(lengths())),
+            "row_starts": ("int64", (count + 1,), lambda: _edges(-(-chunk // seq_len) for chunk in lengths())),
+        }
+
+    def rows(self, tables: Mapping[str, np.ndarray]) -> Rows:
+        return _UnpackedRows(tables, self.seq_len)
+
+
+class _UnpackedRows(Rows):
+    def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None) -> Pieces:
+        edges = self._tables["edges"]
+        row_starts = self._tables["row_starts"]
+        documents = row_starts.searchsorted(rows, side="right") - 1
+        skips = (rows - row_starts[documents]) * self._seq_len
+        left = edges[documents + 1] - edges[documents] - skips
+        return Pieces(np.ones_like(rows), documents, skips, np.minimum(left, self._seq_len))
 
 
 class BestFit(Packing):
@@ -225,4 +257,4 @@ class _BestFitRows(Rows):
         return Pieces(counts, documents, rows_before * self._seq_len, lengths)
 
 
-PACKINGS: dict[str, type[Packing]] = {"best_fit": BestFit, "concat": Concat}
+PACKINGS: dict[str, type[Packing]] = {"best_fit": BestFit, "concat": Concat, "none": Unpacked}

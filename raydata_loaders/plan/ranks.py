@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+
+from raydata_loaders.arrays import bounds, ranges
+
+_ALL_ROWS = 1 << 62
 
 
 class Position(NamedTuple):
@@ -21,19 +26,71 @@ class Position(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """At each step, a rank takes batch `ks` of `epochs`, `offsets` samples later. A `filler` has no valid row."""
+    """At each step, a rank takes batch `ks` of `epochs`, `offsets` samples later.
+
+    It takes the rows from `starts` to `stops` of that batch, which are all unless the step is `sliced`. The row of a
+    `filler` is not valid.
+    """
 
     epochs: np.ndarray
     ks: np.ndarray
-    filler: np.ndarray
     offsets: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    filler: np.ndarray
+
+    @classmethod
+    def of_batches(cls, epochs: np.ndarray, ks: np.ndarray, offsets: np.ndarray) -> Steps:
+        count = len(ks)
+        return cls(epochs, ks, offsets, np.zeros(count, np.int64), np.full(count, _ALL_ROWS), np.zeros(count, bool))
 
     @classmethod
     def one(cls, epoch: int, k: int) -> Steps:
-        return cls(np.array([epoch]), np.array([k]), np.array([False]), np.array([0]))
+        return cls.of_batches(np.array([epoch]), np.array([k]), np.array([0]))
 
     def at(self, which: slice | np.ndarray) -> Steps:
         return Steps(*(values[which] for values in self))
+
+    @property
+    def sliced(self) -> np.ndarray:
+        return self.stops != _ALL_ROWS
+
+    def whole(self) -> Steps:
+        """The batches that these steps take rows of."""
+        return Steps.of_batches(self.epochs, self.ks, self.offsets)
+
+    def taken(self, sizes: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray]:
+        """Of their batches end to end, which have these `sizes`: the rows that they take, and how many each takes."""
+        if not self.sliced.any():
+            return slice(None), sizes
+        counts = np.minimum(self.stops, sizes) - self.starts
+        return ranges(bounds(sizes)[:-1] + self.starts, counts), counts
+
+
+class Share(NamedTuple):
+    """What a rank gets of a step that has fewer batches than ranks."""
+
+    batch: int
+    start: int
+    stop: int
+    filler: bool = False
+
+
+def share_of(sizes: np.ndarray, rank: int, world_size: int) -> Share:
+    """Cuts batches of `sizes` rows into a slice for each rank, in order and as evenly as their bounds allow."""
+    rows = int(sizes.sum())
+    if rank >= rows:  # It repeats the last row, which belongs to the same step and so was not consumed.
+        return Share(len(sizes) - 1, int(sizes[-1]) - 1, int(sizes[-1]), filler=True)
+    slices = np.ones_like(sizes)
+    for _ in range(min(world_size, rows) - len(sizes)):
+        slices[np.argmax(sizes / slices)] += 1
+    first_ranks = bounds(slices)
+    batch = int(np.searchsorted(first_ranks, rank, side="right")) - 1
+    if slices[batch] == 1:
+        return Share(batch, 0, _ALL_ROWS)
+    edges = np.arange(slices[batch] + 1) * sizes[batch] // slices[batch]
+    number = rank - first_ranks[batch]
+    return Share(batch, int(edges[number]), int(edges[number + 1]))
 
 
 def count_steps(batches: int, world_size: int, drop_last: bool) -> int:
@@ -72,7 +129,8 @@ class Schedule:
         epochs, within = divmod(step - self.first_steps, self.epoch_steps)
         return Position(self.start.epoch + 1 + epochs, within * self.world_size)
 
-    def steps(self, start: int, stop: int) -> Steps:
+    def steps(self, start: int, stop: int, count_rows: Callable[[Steps], np.ndarray]) -> Steps:
+        """`count_rows` gives the sizes of whole batches."""
         step = np.arange(start, stop)
         ks = self.start.batches + step * self.world_size + self.rank
         if self.repeat:
@@ -84,5 +142,13 @@ class Schedule:
             later_ks = within * self.world_size + self.rank
         ks, counts = np.where(later, later_ks, ks), np.where(later, self.num_batches, self.first_batches)
         epochs = self.start.epoch + np.where(later, epochs + 1, 0)
-        # A filler repeats the epoch's last batch, which belongs to the same step and so was not consumed.
-        return Steps(epochs, np.minimum(ks, counts - 1), ks >= counts, np.where(later, 0, self.start.offset))
+        steps = Steps.of_batches(epochs, ks, np.where(later, 0, self.start.offset))
+        firsts = ks - self.rank
+        for at in () if self.repeat else np.flatnonzero(firsts + self.world_size > counts):
+            left = np.arange(firsts[at], counts[at])
+            batches = steps.at(np.full(len(left), at))._replace(ks=left)
+            share = share_of(count_rows(batches), self.rank, self.world_size)
+            steps.ks[at] = left[share.batch]
+            steps.starts[at], steps.stops[at] = share.start, share.stop
+            steps.filler[at] = share.filler
+        return steps

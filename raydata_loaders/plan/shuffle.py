@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raydata_loaders.columns import groups
+from raydata_loaders.arrays import groups
 from raydata_loaders.transforms.draws import hashes
 
 _SMALL = 4096  # A Feistel network mixes a tiny domain poorly, and sorting one costs nothing.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raydata_loaders.columns import bounds
+from raydata_loaders.arrays import bounds
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.plan.shuffle import permute
 from raydata_loaders.transforms.draws import hashes, key
@@ -20,12 +20,17 @@ def _check_numbers(sizes: Sequence[float]) -> None:
         raise TypeError(f"sizes must be a list of fractions or counts, such as [0.9, 0.1], not {sizes!r}")
 
 
+def are_counts(sizes: Sequence[float]) -> bool:
+    _check_numbers(sizes)
+    return all(isinstance(size, numbers.Integral) for size in sizes)
+
+
 def share_out(sizes: Sequence[float], total: int, unit: str) -> list[int]:
     """Counts that sum to `total`, from counts that do, or from fractions that sum to 1."""
     _check_numbers(sizes)
     if not sizes or not all(size > 0 for size in sizes) or len(sizes) > total:
         raise LoaderError(f"Cannot split {total:,} {unit} into {list(sizes)}: every part needs at least one.")
-    if all(isinstance(size, numbers.Integral) for size in sizes) and sum(sizes) == total:
+    if are_counts(sizes) and sum(sizes) == total:
         return [int(size) for size in sizes]
     if abs(sum(sizes) - 1) > 1e-6:
         raise LoaderError(f"sizes={list(sizes)} must be fractions that sum to 1, or counts of all {total:,} {unit}.")
@@ -49,7 +54,7 @@ def members(counts: Sequence[int], part: int, seed: int) -> np.ndarray:
 def fractions(sizes: Sequence[float]) -> list[float]:
     _check_numbers(sizes)
     if not all(size > 0 for size in sizes) or abs(sum(sizes) - 1) > 1e-6:
-        raise LoaderError(f"A stable split cannot promise counts. Pass fractions that sum to 1, not {list(sizes)}.")
+        raise LoaderError(f"A stable split takes fractions above 0 that sum to 1, not {list(sizes)}.")
     return list(map(float, sizes))
 
 

@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError
+from raydata_loaders.plan import sketch
 from raydata_loaders.plan.ranks import Position
 
 VERSION = 2
 
-_PHRASES = {"data": "the files' names, sizes or sample counts differ", "contents": "the files' contents differ"}
+_PHRASES = {
+    "data": "the files' names, sizes or sample counts differ",
+    "contents": "the files' contents differ",
+    sketch.FLOATS: "the store's floats differ",
+}
+_LISTED_OTHERWISE = (
+    " If the folder is as it was, pass a list of the files that the run read: earlier releases took READMEs and "
+    "licences for data, and passed over .zstd files."
+)
+_SORTED_AS_TEXT = " Earlier releases read part10 before part2 in all but tables, as with natural_order=False."
+_UNK_SPLIT = ' They made three tokens of a literal <unk>, as with tokenizer={"split_unk": True}.'
+_READ_OTHERWISE = (
+    " Earlier releases read a .tsv as with quoting=False, a .csv as with quoting=True, and let a tokenizer cut "
+    "sentences as with truncation=True."
+)
 
 
 @dataclass(frozen=True)
@@ -24,15 +40,16 @@ class Identity:
     tables: dict[str, tuple[int, str]] | None = None  # the length and digest of each table of ids
     files: int | None = None
     some_files: Sequence[str] = ()
-    own: dict[str, Any] = field(default_factory=dict)  # a mixture's stages and cursors
+    own: dict[str, Any] = field(default_factory=dict)  # a mixture's stages and cursors, or a record of each file
 
     @property
     def stable_splits(self) -> bool:
         return all(split.get("stable") for split in self.stream.get("split") or ())
 
+    @functools.cached_property
     def text(self) -> str:
         """One string, since `torch.distributed.checkpoint` loads only the keys that a fresh state has."""
-        return json.dumps(vars(self))
+        return json.dumps({each.name: getattr(self, each.name) for each in fields(self)})
 
 
 @dataclass(frozen=True)
@@ -77,20 +94,43 @@ def parse(state: Any) -> Saved:
     numbers = (epoch, batches, 0 if samples is None else samples)
     if not isinstance(identity.stream, dict) or not all(type(n) is int and 0 <= n < 1 << 62 for n in numbers):
         raise damaged()
+    splits = identity.stream.get("split") or []
+    if not isinstance(splits, list | tuple) or not all(isinstance(split, Mapping) for split in splits):
+        raise damaged()
     return Saved(state["epoch"], state["batches"], samples, identity)
 
 
+def _agree(name: str, saved: Any, now: Any) -> bool:
+    if name in ("contents", sketch.FLOATS) and not (saved and now):  # Older states and stores lack them.
+        return True
+    return sketch.alike(saved, now) if name == sketch.FLOATS else saved == now
+
+
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """A phrase for each key in which two fingerprints differ. Version 1 of states and stores has no `contents`."""
-    return {
+    """A phrase for each key in which two fingerprints differ."""
+    found = {
         name: _PHRASES.get(name) or f"{name} was {saved.get(name)!r} and is {now.get(name)!r}"
         for name in {**now, **saved}
-        if saved.get(name) != now.get(name) and (name != "contents" or (saved.get(name) and now.get(name)))
+        if not _agree(name, saved.get(name), now.get(name))
     }
+    if "pad_values" in found and "pad_values" not in saved:
+        found["pad_values"] += ', and earlier releases padded labels as with pad_values={"labels": 0, "label_ids": 0}'
+    return found
 
 
 def summarize(tables: Mapping[str, Sequence[str]]) -> dict[str, tuple[int, str]]:
     return {name: (len(entries), digest(list(entries))) for name, entries in tables.items()}
+
+
+def refuse_other_split(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Name the keyword, if `stable=False` may be all that the fingerprint `now` lacks."""
+    for old, new in zip(saved.get("split") or (), now.get("split") or (), strict=False):
+        by_loaders_seed = old.get("seed") != new["seed"] and old.get("seed") == saved.get("seed", old.get("seed"))
+        if not old.get("stable") and (new.get("stable") or by_loaders_seed):
+            raise LoaderError(
+                "The state is from a split that is not stable, and this one holds out other samples. Pass "
+                "stable=False to split(), also wherever this model is evaluated."
+            )
 
 
 def refuse_leaks(saved: Identity, now: Identity, tables: Mapping[str, Sequence[str]], files: Collection[str]) -> None:
@@ -98,7 +138,7 @@ def refuse_leaks(saved: Identity, now: Identity, tables: Mapping[str, Sequence[s
     if not saved.stable_splits:
         raise LoaderError(
             "The data has changed, and that moves samples between the parts of this split. Go back to the old files "
-            "and add the new ones with mix(), or start a new run that uses split(..., stable=True)."
+            "and add the new ones with mix(), or start a new run whose split is by fractions, and stable."
         )
     if saved.some_files and not any(name in files for name in saved.some_files):
         raise LoaderError(
@@ -119,6 +159,18 @@ def refuse_moved_ids(saved: Identity, now: Identity, tables: Mapping[str, Sequen
                 "model would misread them. Freeze them with vocab=, labels= or speakers=, and name new sessions so "
                 "that they sort last."
             )
+
+
+def earlier_records(saved: Identity, now: Identity) -> str:
+    """How to get the samples of a release that listed or read files of records in another way, if that may be it."""
+    found = differences(saved.stream, now.stream)
+    advice = _LISTED_OTHERWISE if "data" in found and saved.files != now.files else ""
+    if "data" in found and saved.files in (None, now.files) and (now.files or 0) > 1:
+        advice += _SORTED_AS_TEXT
+    same_files = saved.files in (None, now.files) and "contents" not in found
+    if same_files and found.keys() & {"data", "tokens", "labels", "vocabulary and labels"}:
+        advice += _READ_OTHERWISE + _UNK_SPLIT * ("vocabulary and labels" in now.stream)
+    return advice
 
 
 def what_changed(saved: Identity, now: Identity) -> str:
