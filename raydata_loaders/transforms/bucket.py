@@ -21,8 +21,9 @@ class Bucket(Drawing):
         ds = ds.map_batches(Bucket("text", 32), batch_format="pyarrow")
         ds.iter_torch_batches(batch_size=32, collate_fn=collate)
 
-    The runs stay aligned with the trainer's batches if `batch_size` divides the rows that it is given at once. A block
-    of `read_*` has a power of two. For another size, give `map_batches` a multiple of it as its own `batch_size`.
+    Under `DataConfig` the plan has buckets in its place. On Ray's executor, the runs stay aligned with the trainer's
+    batches if `batch_size` divides the rows that it is given at once. A block of `read_*` has a power of two. For
+    another size, give `map_batches` a multiple of it as its own `batch_size`.
     """
 
     key: str

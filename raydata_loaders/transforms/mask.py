@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from raydata_loaders.columns import Coding, Column, widen
+from raydata_loaders.arrays import Coding, Column, widen
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.options import whole
 from raydata_loaders.transforms.draws import Drawing, column
@@ -35,7 +35,7 @@ def cut_and_mask(windows: np.ndarray, lengths: np.ndarray, draws: np.ndarray, no
     return {"source": Column(windows, coding), "target": Column(target, coding), "position": Column.of(position)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CutAndMask(Drawing):
     """Turn the `window` and `length` of `read_bytes` into `source`, `target` and `position`.
 
@@ -45,16 +45,23 @@ class CutAndMask(Drawing):
     """
 
     normalize: bool = True
-    narrow: bool = field(default=False, kw_only=True)
+    narrow: bool = False
+
+    def columns(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray | Column]:
+        """For a chain of maps: it masks `window` in place, and leaves its new columns narrow."""
+        windows, lengths = np.asarray(column(batch, "window"), np.uint8), column(batch, "length")
+        masked = cut_and_mask(windows, lengths, self._draw(batch, len(windows), "cut"), self.normalize)
+        return {**{name: values for name, values in batch.items() if name not in ("window", "length")}, **masked}
 
     def __call__(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        windows, lengths = np.array(column(batch, "window"), np.uint8), column(batch, "length")
-        masked = cut_and_mask(windows, lengths, self._draw(batch, len(windows), "cut"), self.normalize)
-        rest = {name: values for name, values in batch.items() if name not in ("window", "length")}
-        return rest | dict(travelling(name, values, self.narrow) for name, values in masked.items())
+        batch = {**batch, "window": np.array(column(batch, "window"))}
+        return dict(
+            travelling(name, values, self.narrow) if isinstance(values, Column) else (name, values)
+            for name, values in self.columns(batch).items()
+        )
 
 
-def encode_bytes(prompts: bytes | Sequence[bytes], context_size: int, normalize: bool = True) -> np.ndarray:
+def encode_bytes(prompts: bytes | Sequence[bytes], context_size: int, *, normalize: bool = True) -> np.ndarray:
     """A model's input for inference: padded with 0xFF and not cut.
 
     One prompt gives `[context_size]` and several `[B, context_size]`, in the dtype of a batch's `source`.

@@ -11,7 +11,7 @@ import re
 
 import numpy as np
 
-from raydata_loaders.columns import Coding, Column, computable
+from raydata_loaders.arrays import Coding, Column, computable
 
 _NAME = re.compile(r"(.+)\|(bool|(?:u?int|b?float|complex)\d+)\|(plain|bytes|bits|mask)((?:\|\d+)*)", re.DOTALL)
 

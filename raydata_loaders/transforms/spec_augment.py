@@ -13,7 +13,7 @@ from raydata_loaders.transforms.draws import Drawing, column
 from raydata_loaders.transforms.padding import ragged
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SpecAugment(Drawing):
     """Hide `band_masks` runs of up to `bands` mel bands, and `time_masks` runs of up to `frames` frames, in each `mel`.
 
