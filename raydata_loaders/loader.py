@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import sys
@@ -9,31 +10,46 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import Unpack
+
 from raydata_loaders.batches.base import Batches
 from raydata_loaders.batches.indexed import Indexed
-from raydata_loaders.batches.maker import BlockMaker, Map
+from raydata_loaders.batches.maker import BlockMaker
+from raydata_loaders.batches.maps import Actors, Map
 from raydata_loaders.batches.selection import Selection
+from raydata_loaders.batches.views import Padded
 from raydata_loaders.errors import LoaderError, enforce_budget
 from raydata_loaders.files.listing import Paths
 from raydata_loaders.groups import group_of
 from raydata_loaders.notices import warn
-from raydata_loaders.options import shared, whole
+from raydata_loaders.options import (
+    LoaderKeywords,
+    OptionKeywords,
+    Options,
+    Scope,
+    keywords_of,
+    one_of,
+    refuse_unknown,
+    shared,
+    whole,
+)
 from raydata_loaders.plan import state as states
 from raydata_loaders.plan.bookmark import Bookmark
 from raydata_loaders.plan.ranks import Position, Schedule, Steps, count_steps
-from raydata_loaders.runtime import launch, lightning
+from raydata_loaders.plan.split import are_counts
+from raydata_loaders.runtime import accelerate, launch, lightning
 from raydata_loaders.runtime.iteration import Iteration
 from raydata_loaders.runtime.opening import scan
 from raydata_loaders.runtime.stream import Stream
 from raydata_loaders.runtime.tally import Tally
-from raydata_loaders.sources.custom import CustomReader, CustomScanner, Source
+from raydata_loaders.source import CustomReader, CustomScanner, Source
 
 if TYPE_CHECKING:
     import torch
 
+    from raydata_loaders.columns.vocab import Vocab
+    from raydata_loaders.kinds.sessions.reader import Session
     from raydata_loaders.runtime.tensors import Delivery
-    from raydata_loaders.sources.sessions.reader import Session
-    from raydata_loaders.sources.text.vocab import Vocab
 
 
 class Loader:
@@ -54,7 +70,10 @@ class Loader:
     - `engine="ray"`, or `"inline"` for the same stream with no Ray.
     - `cache_dir`: a folder or URI that all nodes share. `filesystem`: a pyarrow or fsspec file system.
     - `prefetch=2`: tasks to keep ahead for each CPU. `ray_remote_args`: resources or labels for the data tasks.
-    - `group`: the data-parallel process group or device mesh. `bucket_ties="random"`: mix equal lengths.
+    - `group`: the data-parallel process group or device mesh.
+    - `natural_order=True` reads part2.csv before part10.csv. `False` sorts the names as text.
+    - `bucket_ties="random"`, or `"order"` to fill buckets in file order among equal lengths.
+    - `pad_values`: a dict of what pads each key. By default that is -100 for `labels` and `label_ids`, and else 0.
     - `limits`: a dict that moves the bounds on input sizes.
     """
 
@@ -67,7 +86,7 @@ class Loader:
         batch_size: int | None = None,
         *,
         max_tokens: int | None = None,
-        **options: Any,
+        **options: Unpack[LoaderKeywords],
     ) -> None:
         if isinstance(source, BlockMaker):  # from another loader, which has given the warnings
             self._maker = source
@@ -99,6 +118,18 @@ class Loader:
         recipe = self._batches.fingerprint()["recipe"]
         return f"<Loader ({recipe}): {self.num_samples:,} samples in {self._batches.num_batches:,} batches>"
 
+    @property
+    def name(self) -> None:
+        """A loader has none. Ray's own DataConfig looks here, and then calls `set_name`."""
+        return None
+
+    def set_name(self, name: str) -> None:
+        """Only to tell whoever gave this loader to Ray's own DataConfig what to do."""
+        raise LoaderError(
+            f"datasets[{name!r}] is a Loader, which Ray's own DataConfig cannot share out. Give the trainer "
+            "dataset_config=raydata_loaders.DataConfig(), and leave the loader out of on_ray_data."
+        )
+
     # Iterating
 
     def iter_torch_batches(
@@ -115,11 +146,9 @@ class Loader:
         """This rank's batches from the start position to the epoch's end, or without end if `repeat`.
 
         Each is a dict of the caller's own tensors, with `id` `[B]` int64 and `valid` `[B]` bool. An `epoch`
-        other than the current one starts at its top. Rank and world size come from `group`, then Ray Train, then
-        torch.distributed, then RANK and WORLD_SIZE; the device comes from Ray Train.
+        other than the current one starts at its top. Rank and world size come from `group`, then Lightning or
+        Accelerate, then Ray Train, then torch.distributed, then RANK and WORLD_SIZE; the device comes from Ray Train.
         """
-        from raydata_loaders.runtime.tensors import Delivery
-
         group = self._batches.options.group if group is None else group_of(group)
         rank, world_size = launch.find_rank(rank, world_size, group)
         if not repeat:
@@ -127,11 +156,28 @@ class Loader:
         epoch = None if epoch is None else whole("epoch", epoch, 0)
         # The position is read at the first batch: Lightning calls `iter` first and `set_epoch` after.
         schedule = functools.partial(self._schedule, epoch, bool(repeat), rank, world_size)
-        batches = self._iterate(schedule, Delivery(launch.find_device(device), pin_memory))
-        return Iteration(batches, None if repeat else lambda: schedule().first_steps)
+        batches = self._iterate(schedule, self._delivery(device, pin_memory))
+        steps = None if repeat else lambda: schedule().first_steps
+        return Iteration(accelerate.announced(batches, steps), steps)
+
+    def _delivery(self, device: Any, pin_memory: bool) -> Delivery:
+        from raydata_loaders.runtime.tensors import Delivery
+
+        return Delivery(launch.find_device(device), pin_memory)
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        if loop := lightning.calling_loop(sys._getframe(1)):
+            lightning.log_exactly(loop)
+            if lightning.repeats_one_pass(loop):
+                return self._side_pass()
+            lightning.watch_for_checkpoint(loop)
         return self.iter_torch_batches()
+
+    def _side_pass(self) -> Iteration:
+        """Epoch 0, with a position of its own."""
+        side = copy.copy(self)
+        side._bookmark, side._tally = Bookmark(), self._tally
+        return side.iter_torch_batches()
 
     def _schedule(self, epoch: int | None, repeat: bool, rank: int, world_size: int) -> Schedule:
         batches, start = self._batches, self._bookmark.start
@@ -166,7 +212,7 @@ class Loader:
             if progress.step != steps:
                 stream.close()
             if bookmark.seeks == seeks:
-                bookmark.end(progress)
+                bookmark.end(progress, self._batches.shuffled)
         # The epoch is over before its last batch is handed out, as `zip` and callers that know `len` ask no more.
         del stream
         while last:
@@ -204,8 +250,8 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the top of `epoch`, unless that is the current one."""
-        if loop := lightning.resuming_loop(sys._getframe(1)):
-            lightning.resume(loop, self)
+        if loop := lightning.calling_loop(sys._getframe(1)):
+            lightning.begin_epoch(loop, self, epoch)
         elif whole("epoch", epoch, 0) != self.epoch:
             self._bookmark.seek(Position(int(epoch), 0))
 
@@ -216,10 +262,12 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. It is JSON-able and equal on all ranks."""
-        position, batches = self._bookmark.position_to_save(), self._batches
-        return states.dump(position, batches.batch_size, batches.identity_at(position).text())
+        loop = lightning.calling_loop(sys._getframe(1))
+        position = self._bookmark.position_to_save(lightning.batches_not_trained(loop) if loop else 0)
+        batches = self._batches
+        return states.dump(position, batches.batch_size, batches.identity_at(position).text)
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Move to a saved position, at any world size and, without buckets, at any batch size.
 
         State from other data or options is refused. With `strict=False`, state from before files were added or
@@ -244,7 +292,7 @@ class Loader:
         later, k = divmod(whole("k", k, 0), self._batches.num_batches)
         return next(Delivery(None, False).batches(self._maker.make(Steps.one(whole("epoch", epoch, 0) + later, k))))
 
-    def locate(self, sample_id: Any, epoch: int = 0, dataset: Any = None) -> Any:
+    def locate(self, sample_id: Any, *, epoch: int = 0, dataset: Any = None) -> Any:
         """A sample's `file`, and its `offset`, `row`, `line`, `record` or `trial` in it, as a dict.
 
         A list of ids gives a list of those. So does a tensor, unless it has one element. A packed row
@@ -253,7 +301,9 @@ class Loader:
         sample_id, dataset = _plain(sample_id), _plain(dataset)
         if isinstance(sample_id, list):
             datasets = dataset if isinstance(dataset, list) else [dataset] * len(sample_id)
-            return [self.locate(each, epoch, name) for each, name in zip(sample_id, datasets, strict=True)]
+            return [
+                self.locate(each, epoch=epoch, dataset=name) for each, name in zip(sample_id, datasets, strict=True)
+            ]
         return self._batches.part(dataset).locate(whole("sample_id", sample_id, 0), whole("epoch", epoch, 0))
 
     def stats(self) -> dict[str, Any]:
@@ -269,8 +319,7 @@ class Loader:
             **summary,
             **batches.progress(self._bookmark.position()),
             "skipped": [
-                ({"dataset": id_[0], "id": id_[1]} if isinstance(id_, tuple) else {"id": id_})
-                | {"file": item.file, "place": item.place, "reason": item.reason}
+                ({"dataset": id_[0], "id": id_[1]} if isinstance(id_, tuple) else {"id": id_}) | item.reported()
                 for id_, item in skipped
             ],
             "counts": summary["counts"] | {notice.kind: notice.cases for notice in notices},
@@ -311,33 +360,64 @@ class Loader:
 
     # New loaders, each at the top of epoch 0
 
-    def map_batches(self, fn: Callable[..., Mapping[str, Any]], random: bool = False) -> Loader:
+    def map_batches(
+        self,
+        fn: Callable[..., Any],
+        *,
+        random: bool = False,
+        batch_size: int | None = None,
+        compute: Any = None,
+        num_cpus: float | None = None,
+        num_gpus: float | None = None,
+        resources: Mapping[str, float] | None = None,
+        fn_constructor_args: Sequence[Any] = (),
+        fn_constructor_kwargs: Mapping[str, Any] | None = None,
+    ) -> Loader:
         """A loader that also runs `fn` on the cluster, on each finished batch as writable NumPy arrays.
 
         `fn` returns a dict of arrays with the same rows, and may clear `valid`. A list of rows that differ in length
-        is padded, and gets `<key>_lengths`. With `random=True` it also gets
-        a `numpy.random.Generator` keyed by (seed, epoch, k).
+        is padded, and gets `<key>_lengths`. The generators of Python, NumPy and torch are seeded from (seed, epoch, k)
+        around it, and with `random=True` it also gets a `numpy.random.Generator` that is. A call gets at most
+        `batch_size` rows.
+
+        A class is made once in each actor of a pool, which all ranks share. The other keywords are those of Ray Data:
+        the pool's size, each actor's resources and the constructor's arguments.
         """
-        if not callable(fn) or isinstance(fn, type):
-            raise TypeError(f"map_batches needs a function or a callable object, not {fn!r}")
-        return Loader(replace(self._maker, maps=(*self._maker.maps, Map(fn, bool(random)))))
+        if not callable(fn):
+            raise TypeError(f"map_batches needs a function, a callable object or a class, not {fn!r}")
+        if (fn_constructor_args or fn_constructor_kwargs) and not isinstance(fn, type):
+            raise TypeError(f"fn_constructor_args and fn_constructor_kwargs are for a class, not for {fn!r}")
+        added = Map(
+            fn,
+            Padded(),
+            random=bool(random),
+            batch_size=None if batch_size is None else whole("batch_size", batch_size),
+            constructor_args=tuple(fn_constructor_args),
+            constructor_kwargs=dict(fn_constructor_kwargs or {}),
+            actors=Actors.asked_for(fn, compute, {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources}),
+        )
+        return Loader(replace(self._maker, maps=(*self._maker.maps, added)))
 
     def split(
-        self, sizes: Sequence[float], by: str | None = None, seed: int | None = None, stable: bool = False
+        self, sizes: Sequence[float], *, by: str | None = None, seed: int | None = None, stable: bool | None = None
     ) -> list[Loader]:
         """Disjoint loaders that keep these ids. `by="file"` or `by="speaker"` keeps groups whole.
 
-        With `stable=True`, a hash of its name and `seed` assigns each sample or group, so neither new files nor the
-        loader's own seed move it, and the fractions `sizes` are approximate. Otherwise `sizes` are exact fractions or
-        counts, drawn by `seed` or else by the loader's.
+        Fractions make a stable split: a hash of its name and `seed` assigns each sample or group, so neither new files
+        nor the loader's own seed move it, and the sizes are approximate. Counts are exact, and are drawn by `seed`.
+        With `stable=False` fractions are exact too, and `seed` defaults to the loader's and not to 0.
         """
-        seed = (0 if stable else self._batches.options.seed) if seed is None else whole("seed", seed, None)
-        return [self._derive(part) for part in self._batches.split(sizes, by, seed, bool(stable))]
+        one_of("stable", stable, (None, True, False))
+        if seed is None:
+            seed = 0 if stable is None or stable else self._batches.options.seed
+        by_name = not are_counts(sizes) if stable is None else bool(stable)
+        return [self._derive(part) for part in self._batches.split(sizes, by, whole("seed", seed, None), by_name)]
 
-    def with_options(self, **options: Any) -> Loader:
+    def with_options(self, **options: Unpack[OptionKeywords]) -> Loader:
         """The same samples with other shared keywords, as in `with_options(shuffle=False)`."""
-        changed = shared({**vars(self._batches.options), **options})
-        for name in ("cache_dir", "filesystem", "limits"):
+        refuse_unknown("keyword argument", options, Options.names(Scope.EFFECT))
+        changed = replace(self._batches.options, **keywords_of(OptionKeywords, options))
+        for name in changed.names(Scope.SCAN):
             if getattr(changed, name) != getattr(self._batches.options, name):
                 raise LoaderError(f"{name} belongs to the scan, which is done. Pass it to the recipe.")
         enforce_budget(self._batches.skipped(), changed.on_error, changed.max_errors)

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import raydata_loaders as rl
-from raydata_loaders.columns import narrow
+from raydata_loaders.arrays import narrow
 from raydata_loaders.runtime.tensors import widen_tensor
 from tests import inputs
-from tests.streams import assert_same, by_id, ids, real, run_ranks, same
+from tests.streams import assert_same, assert_stream, by_id, ids, run_ranks, same
 
 
 @pytest.fixture
@@ -141,7 +141,8 @@ def test_splits_are_disjoint_reproducible_and_keep_ids_and_draws(loader):
 
 
 def test_a_split_by_file_keeps_files_whole(loader):
-    files = [{loader.locate(sample)["file"] for sample in ids(part)} for part in loader.split([0.99, 0.01], by="file")]
+    parts = loader.split([0.99, 0.01], by="file", stable=False)
+    files = [{loader.locate(sample)["file"] for sample in ids(part)} for part in parts]
     assert [len(part) for part in files] == [4, 1] and not files[0] & files[1]
 
 
@@ -155,7 +156,7 @@ def test_map_batches_gets_writable_final_arrays_and_draws_by_batch(loader):
     assert all(torch.equal(batch["source"], loader.batch(k)["source"] * 2) for k, batch in enumerate(stream))
     assert len({float(batch["noise"][0, 0]) for batch in stream + list(mapped)}) == 2 * len(stream)
     assert sorted(ids(stream)) == [sample for sample in range(28) if sample != 3]
-    assert_same(real(run_ranks(mapped, 3, epoch=0)[0]), stream)
+    assert_stream(run_ranks(mapped, 3, epoch=0)[0], stream)
 
 
 def test_mapped_batches_may_differ_in_keys_and_a_reused_buffer_does_no_harm(loader):

@@ -19,17 +19,33 @@ def loader(tmp_path):
     return rl.byte_loader(inputs.byte_files(tmp_path / "data", [16 * 53]), 16, 4, engine="inline")
 
 
-def test_equal_lengths_of_a_sorted_corpus_are_said_and_can_be_mixed():
+def sorted_corpus(**options):
     corpus = {"text": [[1] * min(3 + at % 40, 9) for at in range(2000)], "label": [at // 1000 for at in range(2000)]}
-    options = {"columns": "label", "bucket_order": "text", "bucket_structure": [8], "engine": "inline"}
-    with pytest.warns(UserWarning, match='bucket_ties="random"'):
-        in_order = rl.sentence_loader(corpus, **options)
-    mixed = rl.sentence_loader(corpus, bucket_ties="random", **options)
+    buckets = {"bucket_order": "text", "bucket_structure": [8]}
+    return rl.sentence_loader(corpus, columns="label", engine="inline", **buckets, **options)
+
+
+def test_buckets_of_equal_lengths_mix_a_corpus_that_is_sorted_by_label():
+    in_order, mixed = sorted_corpus(bucket_ties="order"), sorted_corpus()
     pure = [np.mean([len(batch["label"].unique()) == 1 for batch in each]) for each in (in_order, mixed)]
     assert pure[0] > 0.5 and pure[1] == 0 and sorted(ids(mixed)) == list(range(2000))
-    assert in_order.stats()["counts"]["tied_buckets"] == 6 and in_order.stats()["padding_share"] < 0.05
+    assert mixed.stats()["padding_share"] < 0.05
     with pytest.raises(rl.LoaderError, match="bucket_ties"):
-        mixed.load_state_dict(in_order.state_dict())
+        in_order.load_state_dict(mixed.state_dict())
+
+
+def test_a_run_with_buckets_in_file_order_goes_on_in_them_also_in_a_mixture():
+    def mixture(**options):
+        return rl.mix({"a": sorted_corpus(**options), "b": sorted_corpus(seed=1)}, {"a": 1, "b": 1})
+
+    for make in (sorted_corpus, mixture):
+        steps, states = run_ranks(make(bucket_ties="order"), 1)
+        rest, later = run_ranks(make(), 1, states[4])
+        assert ids(real(rest)) == ids(real(steps[5:])) and later == states[5:]
+    steps, states = run_ranks(sorted_corpus(bucket_ties="order"), 1)
+    with pytest.warns(UserWarning, match="The mixture changes"):
+        (alone := rl.mix({"a": sorted_corpus()}, {"a": 1})).load_state_dict(states[4], strict=False)
+    assert ids(alone)[:200] == ids(real(steps[5:]))[:200]
 
 
 def test_sessions_that_drop_last_would_never_show_are_named_once(tmp_path):
@@ -72,9 +88,9 @@ def test_map_batches_sees_a_filler_as_not_valid_and_may_return_rows_of_any_lengt
         rows = [window[:length] for window, length in zip(batch["source"], batch["position"], strict=True)]
         return {"seen": batch["valid"].copy(), "rows": rows, "lists": [[7] * (at % 2) for at in batch["id"]]}
 
-    steps = run_ranks(loader.map_batches(fn), 3)[0]
-    assert not steps[-1][-1]["seen"].any()
-    for k, batch in enumerate(real(steps)):
+    last = run_ranks(loader.map_batches(fn), 13)[0][-1]
+    assert all(torch.equal(batch["seen"], batch["valid"]) for batch in last) and not last[-1]["seen"].any()
+    for k, batch in enumerate(loader.map_batches(fn)):
         source, lengths = loader.batch(k)["source"], loader.batch(k)["position"]
         masked = source * (torch.arange(16) < lengths[:, None])
         assert torch.equal(batch["rows"], masked[:, : lengths.max()]) and torch.equal(batch["rows_lengths"], lengths)

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from raydata_loaders.batches import appends
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.errors import LoaderError, Skipped
+from raydata_loaders.index.reader import Reader
 from raydata_loaders.notices import Notice, warn
 from raydata_loaders.options import Options
 from raydata_loaders.pickling import WithoutCaches
@@ -36,7 +41,11 @@ class Batches(WithoutCaches, abc.ABC):
 
     @abc.abstractmethod
     def make(self, steps: Steps) -> Block:
-        """Runs in a task. Every batch has `id` and `valid`, which is all false in a filler."""
+        """Runs in a task. Every batch has `id` and `valid`, which is false in a filler."""
+
+    @abc.abstractmethod
+    def count_rows(self, steps: Steps) -> np.ndarray:
+        """How many each step has. It reads no sample."""
 
     @abc.abstractmethod
     def files(self, steps: Steps) -> Sequence[str]:
@@ -52,11 +61,19 @@ class Batches(WithoutCaches, abc.ABC):
     def summary(self, epoch: int, world_size: int) -> dict[str, Any]:
         """For `stats()`: `files`, `dropped`, `counts`, `access`, and any keys of its own."""
 
+    @property
+    def shuffled(self) -> bool:
+        return self.options.shuffle
+
     def split(self, sizes: Sequence[float], by: str | None, seed: int, stable: bool) -> Sequence[Batches]:
         raise LoaderError(f"A {self.fingerprint()['recipe']} loader cannot be split. Split what it is made of.")
 
+    def without_augmentation(self) -> Batches:
+        """The same samples, as they are evaluated."""
+        return self
+
     def helpful_run(self) -> int | None:
-        """A `shuffle_run` that would take far fewer requests, if there is one."""
+        """A `shuffle_run` that would take far fewer requests where the data is not staged, if there is one."""
         return None
 
     def part(self, dataset: str | int | None) -> Batches:
@@ -84,9 +101,25 @@ class Batches(WithoutCaches, abc.ABC):
         """What the ids in a batch stand for, such as words or speakers. A model depends on their order."""
         return {}
 
+    def packings(self) -> set[str]:
+        """If its samples are rows of documents: how they are packed, with "none" where no two share a row."""
+        return set()
+
     def file_names(self) -> Sequence[str]:
         """The names that a stable split goes by."""
         return ()
+
+    def reader_split_by_rows(self) -> Reader | None:
+        """Its reader, if a stable split chose the samples by their rows in their files."""
+        return None
+
+    def flat_lengths(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray | None:
+        """How many tokens each of these samples has, if a batch has them all end to end."""
+        return None
+
+    def earlier_defaults(self, saved: Identity) -> str:
+        """For a refused state: how to get the samples of a release that read the same files in another way."""
+        return ""
 
     # Positions
 
@@ -101,13 +134,24 @@ class Batches(WithoutCaches, abc.ABC):
     def identity(self) -> Identity:
         stream = json.loads(json.dumps(self.fingerprint()))
         names = self.file_names() if stream.get("split") else []
-        return Identity(stream, state.summarize(self.id_tables()), self.num_files, list(names[:: 1 + len(names) // 8]))
+        some_names = list(names[:: 1 + len(names) // 8])
+        reader = self.reader_split_by_rows()
+        own = {"files": appends.record(reader)} if reader else {}
+        return Identity(stream, state.summarize(self.id_tables()), self.num_files, some_names, own)
 
     def identity_at(self, position: Position) -> Identity:
         return self.identity
 
+    def as_saved(self, saved: Mapping[str, Any]) -> Batches:
+        """A run whose buckets were filled in file order goes on with those buckets. `saved` is its fingerprint."""
+        if self.identity.stream.get("bucket_ties") == "random" and saved.get("bucket_ties") != "random":
+            return self.with_options(dataclasses.replace(self.options, bucket_ties="order"))
+        return self
+
     def resume(self, saved: Saved, strict: bool) -> tuple[Batches, Position]:
         """The batches to go on with, and from where."""
+        if (batches := self.as_saved(saved.identity.stream)) is not self:
+            return batches.resume(saved, strict)
         found = state.differences(saved.identity.stream, self.identity.stream)
         if found.keys() <= ({"batch_size"} if self.batch_size else set()):
             return self, self.position_of(saved)
@@ -133,13 +177,17 @@ class Batches(WithoutCaches, abc.ABC):
 
     def check_growth(self, saved: Identity, found: dict[str, str], strict: bool) -> None:
         """Refuse the differences `found`, unless they come from other files and `strict` is off."""
+        state.refuse_other_split(saved.stream, self.identity.stream)
         grown = not found.keys().isdisjoint(self.derived)
         # The counts of a split that is not stable follow the data too.
         others = found.keys() - {*self.derived, "batch_size", *(["split"] if grown and not saved.stable_splits else [])}
         if grown and not others and not strict:
-            return state.refuse_leaks(saved, self.identity, self.id_tables(), set(self.file_names()))
+            state.refuse_leaks(saved, self.identity, self.id_tables(), set(self.file_names()))
+            if reader := self.reader_split_by_rows():
+                appends.refuse_edits(reader, saved.own.get("files", ""))
+            return
         if not (others or grown or strict):
-            return None
+            return
         way_out = "Use the same data and options"
         if not (others or grown):
             way_out = "Its batches are drawn bucket by bucket, so another batch size gives other samples. Keep the size"
@@ -147,4 +195,5 @@ class Batches(WithoutCaches, abc.ABC):
             way_out += ", or pass strict=False to go on from the top of the epoch"
         if self.batch_size:
             found = {name: phrase for name, phrase in found.items() if name != "batch_size"}
-        raise LoaderError(f"The state is from another stream: {'; '.join(found.values())}. {way_out}.")
+        earlier = self.earlier_defaults(saved)
+        raise LoaderError(f"The state is from another stream: {'; '.join(found.values())}. {way_out}.{earlier}")

@@ -18,15 +18,32 @@ def record(members: Sequence[Member], origin: Origin, reached: Origin) -> dict[s
     return {"origin": vars(origin), "reached": vars(reached), "fingerprints": fingerprints}
 
 
-def recall(members: Sequence[Member], saved: Saved) -> tuple[Origin, Origin]:
-    """The saved mixture's origin, and what it had reached. A dataset that changed under its name is refused."""
+def _parse(saved: Saved) -> tuple[Origin, Origin, dict[str, Any]]:
+    """The origin, what was reached, and the fingerprint of each dataset that the run has ever had."""
     try:
         own = saved.identity.own
-        origin, reached = Origin(**own["origin"]), Origin(**own["reached"])
-        known = {**origin.retired, **own["fingerprints"]}
+        origin = Origin(**own["origin"])
+        return origin, Origin(**own["reached"]), {**origin.retired, **own["fingerprints"]}
     except (KeyError, TypeError):
         raise state.damaged() from None
+
+
+def as_saved(each: Member, saved: Saved) -> Member:
+    """The dataset with the buckets and values that it had in the saved run, if it took part."""
+    stream = saved.identity.stream
+    if stream.get("recipe") == "mixture":
+        stream = _parse(saved)[2].get(each.name, {})
+    if not stream or (batches := each.batches.as_saved(stream)) is each.batches:
+        return each
+    earlier = each.with_batches(batches)
+    return each if state.differences(stream, earlier.fingerprint()) else earlier
+
+
+def recall(members: Sequence[Member], saved: Saved) -> tuple[Origin, Origin]:
+    """The saved mixture's origin, and what it had reached. A dataset that changed under its name is refused."""
+    origin, reached, known = _parse(saved)
     for each in members:
+        state.refuse_other_split(known.get(each.name, {}), each.fingerprint())
         if each.name in known and (found := state.differences(known.pop(each.name), each.fingerprint())):
             raise LoaderError(
                 f"The dataset {each.name!r} is not what the state has under that name: {'; '.join(found.values())}. "

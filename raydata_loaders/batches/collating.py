@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from raydata_loaders.arrays import Column, groups
 from raydata_loaders.batches.blocks import Stack, stacked
-from raydata_loaders.columns import Column, groups
+from raydata_loaders.columns.schema import batch_key
 from raydata_loaders.errors import LoaderError, some
-from raydata_loaders.sources.text.sentence_chunks import batch_key
-from raydata_loaders.transforms.padding import pad
+from raydata_loaders.transforms.padding import fill_of, pad
 
 _STRINGS = (str, bytes, os.PathLike)
 
@@ -79,8 +79,10 @@ def _array(value: Any, name: str, whose: str, batch: Batch) -> np.ndarray:
     )
 
 
-def collate(items: Sequence[Any], ids: Sequence[int], with_lengths: bool) -> Batch:
-    """Stacks each key. Rows that differ in their first axis are padded with zeros, and get `<key>_lengths`."""
+def collate(
+    items: Sequence[Any], ids: Sequence[int], with_lengths: bool, pad_values: Mapping[str, float] | None
+) -> Batch:
+    """Stacks each key. Rows that differ in their first axis are padded, and get `<key>_lengths`."""
     batch, rows, lengths = Batch(), [dict(_leaves(item)) for item in items], {}
     for sample, row in zip(ids, rows, strict=True):
         if row.keys() != rows[0].keys():
@@ -99,11 +101,9 @@ def collate(items: Sequence[Any], ids: Sequence[int], with_lengths: bool) -> Bat
                     f"dataset[{sample}] has {name!r} of shape {list(array.shape)}, but dataset[{ids[0]}] has "
                     f"{list(arrays[0].shape)}. Only the first axis may differ: resize them, or pass a collate_fn."
                 )
-        # An empty list has no dtype to speak of.
-        dtype = np.result_type(*{array.dtype for array in arrays if array.size} or {arrays[0].dtype})
         counts = np.array([len(array) if array.ndim else 1 for array in arrays])
         ragged = counts.min() < counts.max()
-        batch.arrays[name] = pad([a.astype(dtype, copy=False) for a in arrays]) if ragged else np.array(arrays, dtype)
+        batch.arrays[name] = pad(arrays, fill_of(name, pad_values)) if ragged else np.array(arrays)
         if ragged or (with_lengths and arrays[0].ndim):
             lengths[f"{name}_lengths"] = counts
             batch.real, batch.padded = batch.real + int(counts.sum()), batch.padded + len(ids) * int(counts.max())

@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from raydata_loaders.arrays import bounds
+from raydata_loaders.batches.base import Batches
 from raydata_loaders.batches.planned import Planned
 from raydata_loaders.batches.selection import Selection
-from raydata_loaders.columns import bounds
 from raydata_loaders.errors import LoaderError, Skipped, some
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.protocols import GivingBatches
+from raydata_loaders.index.reader import Read, Reader, Request
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
 from raydata_loaders.plan.batching import Batching, Budget, ByFile, ByLength
 from raydata_loaders.plan.ranks import Steps
-from raydata_loaders.sources.gather import Gatherer
-from raydata_loaders.sources.reading import Read, Request
+from raydata_loaders.plan.sketch import FLOATS
+from raydata_loaders.plan.state import Identity
+from raydata_loaders.transforms.padding import LABEL_PADDING
 
 _REQUEST_BYTES = 1 << 20  # From about here on, a request's bytes cost more than its latency.
 
 
 class Indexed(Planned):
+    catalog: Catalog
+
     def __init__(self, selection: Selection, options: Options) -> None:
         self.selection, self.reader, self.catalog = selection, selection.reader, selection.reader.catalog
         buckets, self._stored_members = selection.buckets(options.run > 1, options.bucket_ties)
@@ -33,7 +42,7 @@ class Indexed(Planned):
         self.rows = options.batch_size if buckets.rows is None else None
         self.batch_size = options.batch_size if type(self.reader.batching) is Batching else None
         self.num_files = int(np.count_nonzero(np.diff(self.catalog.index.starts)))
-        self.derived, self._tied = ("data", "contents", "samples", *self.reader.derived), buckets.tied
+        self.derived = ("data", "contents", FLOATS, "samples", *self.reader.derived)
         # Runs are of rows that lie side by side, which in a pre-shuffled store are not consecutive ids.
         self._layout = self.catalog.layout if options.run > 1 else None
 
@@ -41,14 +50,23 @@ class Indexed(Planned):
     def _members(self) -> np.ndarray | None:
         return None if self._stored_members is None else self._stored_members.open()["ids"]
 
-    def padding(self) -> dict[str, float | None]:
+    @functools.cached_property
+    def only_fetches(self) -> bool:
+        return self.catalog.access != "local" and not self.reader.runs_users_code
+
+    def _padding_as_read(self) -> dict[str, float | None]:
         return self.reader.padding()
+
+    def _other_padding(self) -> dict[str, float]:
+        labels = {name: LABEL_PADDING[name] for name in self.reader.ragged_keys() if name in LABEL_PADDING}
+        return labels | super()._other_padding()
 
     def ids_at(self, places: np.ndarray) -> np.ndarray:
         chosen = places if self._members is None else self._members[places]
         return chosen if self._layout is None else self._layout.ids(chosen)
 
     def read(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Read:
+        assert isinstance(self.reader, GivingBatches)
         return self.reader.read(Request(ids, epochs, sizes, self.options.seed, Gatherer(self.catalog)))
 
     def fingerprint(self) -> dict[str, Any]:
@@ -57,6 +75,7 @@ class Indexed(Planned):
             "recipe": about.recipe,
             "data": about.data,
             "contents": about.contents,
+            **self.catalog.floats(),
             "split": self.selection.splits,
             **self.plan_fingerprint(),
             "store order": about.shuffle if self._layout else None,
@@ -69,10 +88,19 @@ class Indexed(Planned):
         return [self.catalog.shown(number) for number in numbers.tolist()]
 
     def with_options(self, options: Options) -> Indexed:
-        return Indexed(self.selection, options)
+        return type(self)(self.selection, options)
+
+    def as_saved(self, saved: Mapping[str, Any]) -> Batches:
+        if (reader := self.reader.as_saved(saved)) is not self.reader:
+            return type(self)(replace(self.selection, reader=reader), self.options).as_saved(saved)
+        return super().as_saved(saved)
+
+    def without_augmentation(self) -> Indexed:
+        reader = self.reader.without_augmentation()
+        return self if reader is self.reader else type(self)(replace(self.selection, reader=reader), self.options)
 
     def split(self, sizes: Sequence[float], by: str | None, seed: int, stable: bool) -> list[Indexed]:
-        return [Indexed(part, self.options) for part in self.selection.split(sizes, by, seed, stable)]
+        return [type(self)(part, self.options) for part in self.selection.split(sizes, by, seed, stable)]
 
     def locate(self, sample: int, epoch: int) -> dict[str, Any]:
         if sample >= self.catalog.index.num_samples:
@@ -85,9 +113,7 @@ class Indexed(Planned):
 
     def helpful_run(self) -> int | None:
         fixed = len(self.plan.sizes) == 1 or isinstance(self.reader.batching, ByFile)
-        if self.catalog.access != "ranged" or not (
-            fixed and self.options.shuffle and (row_bytes := self.catalog.stored_row_bytes)
-        ):
+        if not (fixed and self.options.shuffle and (row_bytes := self.catalog.stored_row_bytes)):
             return None
         rows, wanted = self.options.batch_size or 1, _REQUEST_BYTES // row_bytes
         run = max(run for run in range(1, max(1, min(rows, wanted)) + 1) if rows % run == 0)
@@ -98,9 +124,6 @@ class Indexed(Planned):
 
     def notices(self) -> Sequence[Notice]:
         notices, plan = list(self.catalog.notices), self.plan
-        if self._tied and self.options.bucket_ties == "order":
-            problem = "equal lengths fill whole buckets in file order, so a corpus sorted by label is not mixed"
-            notices.append(Notice("tied_buckets", "", problem, 'Pass bucket_ties="random"', self._tied))
         # A budget's one short bucket is no different from the short batch of any other.
         small = (plan.sizes < plan.rows) & self.options.drop_last & (not isinstance(self.reader.batching, Budget))
         if small.any():
@@ -119,8 +142,14 @@ class Indexed(Planned):
     def tables(self) -> dict[str, Any]:
         return self.reader.tables()
 
+    def earlier_defaults(self, saved: Identity) -> str:
+        return self.reader.earlier_defaults(saved, self.identity)
+
     def id_tables(self) -> dict[str, Sequence[str]]:
         return self.reader.id_tables()
+
+    def reader_split_by_rows(self) -> Reader | None:
+        return self.reader if self.selection.goes_by_rows() else None
 
     def file_names(self) -> Sequence[str]:
         names, firsts = self.reader.group_names("file"), np.unique(self.catalog.index.starts)[:-1]

@@ -3,48 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from raydata_loaders.batches import collating
+from raydata_loaders.arrays import bounds
+from raydata_loaders.batches import collating, generators
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.planned import Planned
-from raydata_loaders.columns import bounds
 from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.location import Location
+from raydata_loaders.index.reader import Read
 from raydata_loaders.options import Options
 from raydata_loaders.plan import split
 from raydata_loaders.plan.batching import Batching, Budget
 from raydata_loaders.plan.ranks import Steps
-from raydata_loaders.sources.reading import Read
 from raydata_loaders.transforms.draws import hashes, key
 
 _STAND_IN_TRIES = 100
-
-
-@contextlib.contextmanager
-def _generators() -> Iterator[Callable[[int], None]]:
-    """Gives a function that seeds Python's, NumPy's and torch's generators, and puts them back afterwards."""
-    import torch
-
-    def seed(value: int) -> None:
-        random.seed(value)
-        # Python has the same algorithm, so without the third word the two would draw the same numbers.
-        np.random.seed([value & 0xFFFFFFFF, value >> 32, 1])
-        torch.default_generator.manual_seed(value)  # `torch.manual_seed` would also seed the trainer's GPUs.
-
-    states = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
-    try:
-        yield seed
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.default_generator.set_state(states[2])
 
 
 @dataclass(frozen=True)
@@ -85,6 +65,12 @@ class ItemBatches(Planned):
         order = buckets.order
         self._members = items.ids if order is None else order if items.ids is None else items.ids[order]
         self.rows = self.batch_size = options.batch_size if budget is None else None
+
+    @functools.cached_property
+    def _generators(self) -> list[Any]:
+        import torch  # noqa: F401  Collating needs it, and its generator must be there to be seeded.
+
+        return generators.held_by(self.items.dataset, self.items.collate_fn)
 
     def ids_at(self, places: np.ndarray) -> np.ndarray:
         return places if self._members is None else self._members[places]
@@ -149,7 +135,7 @@ class ItemBatches(Planned):
             other = self._stand_in(items, int(ids[0]), int(epochs[0]), seed)
             items = [other if row in bad else item for row, item in enumerate(items)]
         if self.items.collate_fn is None:
-            batch = collating.collate(items, ids.tolist(), self.items.item_lengths is not None)
+            batch = collating.collate(items, ids.tolist(), self.items.item_lengths is not None, self.options.pad_values)
         else:
             seed(self._seeds("collate", epochs[:1], ids[:1])[0])
             batch = collating.by_function(self.items.collate_fn, items, ids.tolist())
@@ -160,8 +146,12 @@ class ItemBatches(Planned):
         return batch, bad
 
     def block(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Block:
+        if (count := len(self.items.dataset)) != self.items.count:
+            raise LoaderError(
+                f"The dataset had {self.items.count:,} items, and has changed to {count:,}. Make a new dataset_loader."
+            )
         edges, batches, skipped = bounds(sizes).tolist(), [], {}
-        with _generators() as seed:
+        with generators.seeding(self._generators) as seed:
             for step, rows in enumerate(map(slice, edges, edges[1:])):
                 batch, bad = self._batch(ids[rows], epochs[rows], seed)
                 batch.arrays.update(id=ids[rows], valid=valid[rows] & ~np.isin(np.arange(sizes[step]), list(bad)))
@@ -194,7 +184,10 @@ class ItemBatches(Planned):
             note = {"counts": split.share_out(sizes, len(ids), "samples")}
             chosen = [ids[split.members(note["counts"], part, seed)] for part in range(len(sizes))]
         if not all(map(len, chosen)):
-            raise LoaderError(f"By chance, a stable split into {list(sizes)} leaves a part empty. Pass another seed=.")
+            raise LoaderError(
+                f"By chance, a stable split into {list(sizes)} leaves a part empty. Pass another seed=, or "
+                "stable=False for exact sizes."
+            )
         return [
             ItemBatches(
                 replace(items, ids=own, splits=(*items.splits, {**note, "part": part, "seed": seed})), self.options
@@ -207,7 +200,7 @@ class ItemBatches(Planned):
             raise LoaderError(f"There is no sample {sample:,}: ids end at {self.items.count - 1:,}.")
         (value,) = self._seeds("item", np.array([epoch]), np.array([sample]))
         item = None
-        with _generators() as seed, contextlib.suppress(LoaderError):
+        with generators.seeding(self._generators) as seed, contextlib.suppress(LoaderError):
             item = self._item(sample, value, seed)
         return {**({} if isinstance(item, Skipped) else collating.strings_of(item)), "index": sample}
 

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from raydata_loaders.arrays import groups
+from raydata_loaders.batches.base import Batches
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.batches.planned import Planned
-from raydata_loaders.columns import groups
 from raydata_loaders.errors import LoaderError
+from raydata_loaders.files.disk import could_hold
+from raydata_loaders.files.requests import together
+from raydata_loaders.index.scanner import Call, Runner
+from raydata_loaders.options import Options, Scope
 from raydata_loaders.plan.ranks import Steps
+
+T = TypeVar("T")
+
+_READERS = 32  # Each holds descriptors, and a task's rows from so many fill the requests in flight.
+
+# Opens a `Runner` on the engine of some options.
+Runners = Callable[[Options], AbstractContextManager[Runner]]
 
 
 class Drawn(NamedTuple):
@@ -47,31 +60,31 @@ class Member:
 
     def fingerprint(self) -> dict[str, Any]:
         """Without what has no say in its draws."""
-        ignored = ("batch_size", "drop_last") if self.batches.batch_size else ()
+        ignored = Options.names(Scope.CUTS) if self.batches.batch_size else ()
         return {name: value for name, value in self.batches.identity.stream.items() if name not in ignored}
 
+    def with_batches(self, batches: Batches) -> Member:
+        return self if batches is self.batches else member(self.name, replace(self.maker, batches=batches))
+
     def samples(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ids of `draws` end to end, the pass of each, and how many each draw has."""
+        """The ids of `draws`, which ascend, end to end, the pass of each, and how many each draw has."""
         plan, (passes, within) = self.batches.plan, np.divmod(draws, self.draws_a_pass)
         first, found = int(passes.min()), []
         for later, at in groups(passes - first):
             if self.batches.batch_size:
-                found.append((at, plan.places(first + later, within[at]), np.ones(len(at), np.int64)))
+                found.append((plan.places(first + later, within[at]), np.ones(len(at), np.int64)))
             else:
-                found.append((at, *plan.batches(first + later, within[at])))
-        order, places, sizes = map(np.concatenate, zip(*found, strict=True))
-        if len(found) > 1:  # A filler may repeat an earlier draw.
-            places, sizes = places[np.argsort(np.repeat(order, sizes), kind="stable")], sizes[np.argsort(order)]
+                found.append(plan.batches(first + later, within[at]))
+        places, sizes = map(np.concatenate, zip(*found, strict=True))
         return self.batches.ids_at(places), np.repeat(passes, sizes), sizes
 
-    def block(self, ids: np.ndarray, passes: np.ndarray, sizes: np.ndarray, valid: np.ndarray, steps: Steps) -> Block:
-        """Its rows in these steps of the mixture."""
-        return self.maker.mapped(self.batches.block(ids, passes, sizes, valid), steps)
-
-    def form(self) -> Any:
-        """What its rows must share with the others' to be in one batch. It reads one row to tell."""
+    def first_row(self) -> Block:
         ids, passes, sizes = self.samples(np.zeros(1, np.int64))
-        (stack,) = self.block(ids, passes, sizes, np.ones(1, bool), Steps.one(0, 0)).stacks
+        return self.batches.block(ids, passes, sizes, np.ones(1, bool))
+
+    def form(self, first_row: Block) -> Any:
+        """What its rows must share with the others' to be in one batch."""
+        (stack,) = self.maker.mapped(first_row, Steps.one(0, 0), np.zeros(1, np.int64)).stacks
         padding, forms = self.batches.padding(), {}
         for key, values in next(stack.arrays()).items():
             ragged = f"{key}_lengths" in stack.columns or padding.get(key, 0) is None
@@ -82,16 +95,43 @@ class Member:
 def member(name: str, maker: BlockMaker) -> Member:
     if not isinstance(maker.batches, Planned):
         raise LoaderError(f"mix: {name!r} is a mixture itself. Put its loaders in this one, with their weights scaled.")
+    if maker.stages:
+        raise LoaderError(
+            f"mix: {name!r} runs {maker.maps[maker.stages[0]].name} in actors, which only a whole mixture can. "
+            'Mix first, as in mix(...).map_batches(...), where batch["dataset"] tells the rows apart.'
+        )
     return Member(name, maker, maker.batches)
 
 
-def share_batches(members: Sequence[Member]) -> bool:
-    """Whether their rows can be mixed within a batch."""
+def read_all(members: Sequence[Member], reads: Sequence[Callable[[], T]]) -> list[T]:
+    """The result of each member's read. The requests of many are in flight together."""
+    remote = [at for at, each in enumerate(members) if each.batches.only_fetches]
+    done = dict(zip(remote, together([reads[at] for at in remote], _READERS), strict=True))
+    return [done[at] if at in done else read() for at, read in enumerate(reads)]
+
+
+def fit_a_node(members: Sequence[Member]) -> bool:
+    """Whether a node has room for all that each would stage by itself."""
+    catalogs = [each.batches.catalog for each in members if each.batches.catalog]
+    size = sum({name: size for catalog in catalogs for name, size in catalog.copies().items()}.values())
+    return not size or could_hold(size, max(catalog.limits.staged_bytes for catalog in catalogs))
+
+
+def _of_one_form(members: Sequence[Member]) -> bool:
+    rows = read_all(members, [each.first_row for each in members])
+    first, *others = (each.form(row) for each, row in zip(members, rows, strict=True))
+    return all(form == first for form in others)
+
+
+def share_batches(members: Sequence[Member], runners: Runners, options: Options) -> bool:
+    """Whether their rows can be mixed within a batch. A task finds out, since making a row runs the user's code."""
     size = members[0].batches.batch_size
     if not size or not all(each.batches.by_row and each.batches.batch_size == size for each in members):
         return False
-    first = members[0].form()
-    return all(each.form() == first for each in members[1:])
+    call = Call(_of_one_form, [f"the dataset {each.name!r}" for each in members], cost=len(members))
+    with runners(options) as run:
+        (alike,) = run("Comparing datasets", [call], members)
+    return alike
 
 
 def common_tables(members: Sequence[Member]) -> Mapping[str, Sequence[str]]:

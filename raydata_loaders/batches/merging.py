@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from raydata_loaders import buffers
+from raydata_loaders.arrays import Coding, Column, bounds
 from raydata_loaders.batches.blocks import Stack
-from raydata_loaders.columns import Coding, Column, bounds
-from raydata_loaders.files import memory
+from raydata_loaders.files.memory import InMemory
 from raydata_loaders.transforms.crop import pad_with_minimum
 from raydata_loaders.transforms.padding import Rectangles
 
@@ -61,7 +61,7 @@ def _padded(
         values = np.ascontiguousarray(column.values, out.dtype)
         edges = bounds(widths[at] * item)
         assert edges[-1] == values.nbytes
-        memory.copy(memory.address(values) + edges[:-1], widths[at] * item, out, boxes.starts[at] * item)
+        InMemory.within(values, edges[:-1]).copy(widths[at] * item, out, boxes.starts[at] * item)
     for row in np.flatnonzero(widths < np.diff(boxes.starts)) if pad is None else ():
         pad_with_minimum(out[boxes.starts[row] : boxes.starts[row + 1]], widths[row])
     return Column(out.reshape(-1), columns[0].coding, boxes.shapes(sizes, *inner))

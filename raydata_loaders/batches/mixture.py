@@ -5,39 +5,54 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from raydata_loaders.arrays import Column, groups, ranges
 from raydata_loaders.batches import changeover, packed_mixture
 from raydata_loaders.batches.base import Batches
 from raydata_loaders.batches.blocks import Block, Stack
-from raydata_loaders.batches.members import Drawn, Member, common_tables, member, share_batches
+from raydata_loaders.batches.members import (
+    Drawn,
+    Member,
+    Runners,
+    common_tables,
+    fit_a_node,
+    member,
+    read_all,
+    share_batches,
+)
 from raydata_loaders.batches.merging import merge
 from raydata_loaders.batches.packed import Packed
-from raydata_loaders.columns import Column, groups, ranges
 from raydata_loaders.errors import LoaderError, Skipped
+from raydata_loaders.index.catalog import check_indexes
 from raydata_loaders.notices import Notice, merged, warn
-from raydata_loaders.options import Options
+from raydata_loaders.options import Options, Scope
 from raydata_loaders.plan import state
 from raydata_loaders.plan.batches import Plan
 from raydata_loaders.plan.ranks import Position, Steps
 from raydata_loaders.plan.state import Identity, Saved
 from raydata_loaders.plan.timeline import Origin, Stage, Timeline, Unit
 
-_OWN_OPTIONS = ("seed", "drop_last", "engine", "prefetch", "ray_remote_args", "group")
-
 
 class Mixture(Batches):
     """A place in it is a sample where rows are mixed within a batch, and otherwise a batch."""
 
     def __init__(
-        self, members: Sequence[Member], stages: Sequence[Stage], epoch_samples: int | None, options: Options
+        self,
+        members: Sequence[Member],
+        stages: Sequence[Stage],
+        epoch_samples: int | None,
+        options: Options,
+        runners: Runners,
     ) -> None:
         self.members, self._stages, self._epoch_samples = members, stages, epoch_samples
+        self._runners = runners
         common_tables(members)
-        self.by_row = share_batches(members)
+        self.by_row = share_batches(members, runners, options)
         sizes = {each.batches.rows for each in members}
         self.rows = sizes.pop() if len(sizes) == 1 else None
         self.options = dataclasses.replace(options, batch_size=self.rows)
@@ -60,8 +75,12 @@ class Mixture(Batches):
         if self.batch_size:
             firsts = steps.ks * self.batch_size + steps.offsets
             counts = np.minimum(self.batch_size, self.timeline.places - firsts)
+        in_epoch = ranges(firsts, counts)
+        if self.by_row:
+            taken, counts = steps.taken(counts)
+            in_epoch = in_epoch[taken]
         step_of = np.repeat(np.arange(len(counts)), counts)
-        datasets, draws = self.timeline.draws(steps.epochs[step_of], ranges(firsts, counts))
+        datasets, draws = self.timeline.draws(steps.epochs[step_of], in_epoch)
         found = []
         if self.by_row:  # All at once, since there may be many datasets with a few rows each.
             passes, turns = np.divmod(draws, self._sizes[datasets])
@@ -74,9 +93,12 @@ class Mixture(Batches):
         for number, at in groups(datasets):
             many = self.timeline.units[number].draws
             ids, passes, sizes = self.members[number].samples(ranges(draws[at], np.full(len(at), many)))
-            sizes = sizes.reshape(-1, many).sum(axis=1)
-            found.append(Drawn(number, ids, passes, np.repeat(at, sizes), at))
+            taken, sizes = steps.at(at).taken(sizes.reshape(-1, many).sum(axis=1))
+            found.append(Drawn(number, ids[taken], passes[taken], np.repeat(at, sizes), at))
         return found, counts
+
+    def count_rows(self, steps: Steps) -> np.ndarray:
+        return np.bincount(np.concatenate([drawn.steps for drawn in self.drawn(steps)[0]]))
 
     @functools.cached_property
     def _packed(self) -> list[Packed] | None:
@@ -84,7 +106,7 @@ class Mixture(Batches):
 
     def _in_one_go(self, found: Sequence[Drawn], counts: np.ndarray, steps: Steps) -> Block | None:
         valid = np.repeat(~steps.filler, counts)
-        if not self._packed or not (read := packed_mixture.read(self._packed, found, counts, valid)):
+        if not self._packed or not (read := packed_mixture.read(self.members, self._packed, found, counts, valid)):
             return None
         ids, datasets = np.empty((2, len(valid)), np.int64)
         for drawn in found:
@@ -93,16 +115,25 @@ class Mixture(Batches):
         padding = np.column_stack([read.real, read.padded])
         return Block([Stack(columns, counts)], np.zeros(len(counts), np.int64), padding)
 
+    def _read(self, drawn: Drawn, steps: Steps) -> Block:
+        sizes = np.bincount(drawn.steps)
+        return self.members[drawn.number].batches.block(
+            drawn.ids, drawn.passes, sizes[sizes > 0], ~steps.filler[drawn.steps]
+        )
+
     def make(self, steps: Steps) -> Block:
+        check_indexes([each.batches.catalog for each in self.members if each.batches.catalog])
         found, counts = self.drawn(steps)
         if block := self._in_one_go(found, counts, steps):
             return block
         out = Block([], np.zeros(len(counts), np.int64), np.zeros((len(counts), 2), np.int64))
-        for drawn in found:
-            each = self.members[drawn.number]
-            sizes = np.bincount(drawn.steps)
-            used = np.flatnonzero(sizes)
-            block = each.block(drawn.ids, drawn.passes, sizes[used], ~steps.filler[drawn.steps], steps.at(used))
+        blocks = read_all(
+            [self.members[drawn.number] for drawn in found],
+            [functools.partial(self._read, drawn, steps) for drawn in found],
+        )
+        for drawn, block in zip(found, blocks, strict=True):
+            each, used = self.members[drawn.number], np.unique(drawn.steps)
+            block = each.maker.mapped(block, steps.at(used), drawn.passes)
             out.order[used] = len(out.stacks) + block.order
             out.stacks += [_labelled(stack, drawn.number, each.name) for stack in block.stacks]
             out.padding[used] += block.padding
@@ -129,25 +160,31 @@ class Mixture(Batches):
         )
         return list(dict.fromkeys(located))
 
+    @property
+    def shuffled(self) -> bool:
+        return any(each.batches.shuffled for each in self.members)
+
     def with_options(self, options: Options) -> Mixture:
         """Those that are not the mixture's own go to each dataset."""
+        own = options.names(Scope.MIXTURE)
         changed = {
             name: value
             for name, value in vars(options).items()
-            if value != getattr(self.options, name) and name not in _OWN_OPTIONS
+            if value != getattr(self.options, name) and name not in own
         }
         members = [
-            member(
-                each.name,
-                dataclasses.replace(
-                    each.maker, batches=each.batches.with_options(dataclasses.replace(each.batches.options, **changed))
-                ),
-            )
+            each.with_batches(each.batches.with_options(dataclasses.replace(each.batches.options, **changed)))
             if changed
             else each
             for each in self.members
         ]
-        return Mixture(members, self._stages, self._epoch_samples, options)
+        return self._with(members, options)
+
+    def without_augmentation(self) -> Mixture:
+        return self._with([member(each.name, each.maker.without_augmentation()) for each in self.members], self.options)
+
+    def _with(self, members: Sequence[Member], options: Options) -> Mixture:
+        return Mixture(members, self._stages, self._epoch_samples, options, self._runners)
 
     def part(self, dataset: str | int | None) -> Batches:
         names = [each.name for each in self.members]
@@ -162,6 +199,7 @@ class Mixture(Batches):
         summaries, counts = [each.batches.summary(0, 1) for each in self.members], dict[str, int]()
         for name, count in (item for summary in summaries for item in summary["counts"].items()):
             counts[name] = counts.get(name, 0) + count
+        access = max((summary["access"] for summary in summaries), key=["local", "staged", "ranged"].index)
         kept = self.num_batches - self.num_batches % world_size
         dropped = self.num_samples - (
             kept * self.batch_size if self.batch_size else self.num_samples * kept // self.num_batches
@@ -170,9 +208,15 @@ class Mixture(Batches):
             "files": sum(summary["files"] for summary in summaries),
             "dropped": dropped * self.options.drop_last,
             "counts": counts,
-            "access": max((summary["access"] for summary in summaries), key=["local", "staged", "ranged"].index),
+            "access": access if fit_a_node(self.members) else "ranged",
             "mixed": "rows" if self.by_row else "batches",
         }
+
+    def helpful_run(self) -> int | None:
+        """A mixture hands its `shuffle_run` to all of its datasets, so it must suit each."""
+        runs = [run for each in self.members if (run := each.batches.helpful_run())]
+        run = math.gcd(*runs, *(each.batches.rows or 0 for each in self.members))
+        return run if runs and run >= 4 * self.options.run else None
 
     def skipped(self) -> Sequence[Skipped]:
         return [item for each in self.members for item in each.batches.skipped()]
@@ -187,14 +231,17 @@ class Mixture(Batches):
     def id_tables(self) -> dict[str, Sequence[str]]:
         return dict(common_tables(self.members))
 
+    def packings(self) -> set[str]:
+        return set().union(*(each.batches.packings() for each in self.members))
+
     def fingerprint(self) -> dict[str, Any]:
+        own = self.options.names(Scope.MIXTURE)
         return {
             "recipe": "mixture",
             "datasets": [each.name for each in self.members],
             "weights": self._stages,
             "epoch_samples": self.num_samples,
-            "seed": self.options.seed,
-            "drop_last": self.options.drop_last,
+            **{name: value for name, value in self.options.fingerprint().items() if name in own},
             "batch_size": self.batch_size or [each.batches.batch_size for each in self.members],
         }
 
@@ -213,6 +260,9 @@ class Mixture(Batches):
         return moved
 
     def resume(self, saved: Saved, strict: bool) -> tuple[Batches, Position]:
+        members = [changeover.as_saved(each, saved) for each in self.members]
+        if any(new is not old for new, old in zip(members, self.members, strict=True)):
+            return self._with(members, self.options).resume(saved, strict)
         if saved.identity.stream.get("recipe") != "mixture":
             reached = changeover.after_one_loader(self.members, saved, strict)
         else:

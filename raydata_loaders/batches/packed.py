@@ -8,27 +8,63 @@ from typing import Any
 
 import numpy as np
 
+from raydata_loaders.arrays import NO_LABEL, bounds, sum_by_row
 from raydata_loaders.batches import packed_rows
 from raydata_loaders.batches.planned import Planned
 from raydata_loaders.batches.selection import Selection
-from raydata_loaders.columns import NO_LABEL, bounds
 from raydata_loaders.errors import LoaderError, Skipped, enforce_budget
+from raydata_loaders.index.cache import Chunked
+from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.reader import Read, Reader
+from raydata_loaders.kinds.tokens.reader import TokenReader
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
 from raydata_loaders.plan.packing import PACKINGS, TABLES_VERSION, Pieces, Rows
 from raydata_loaders.plan.ranks import Steps
-from raydata_loaders.sources.gather import Gatherer
-from raydata_loaders.sources.reading import Read
-from raydata_loaders.sources.tokens.reader import TokenReader
-from raydata_loaders.store.cache import Chunked
+from raydata_loaders.plan.sketch import FLOATS
+from raydata_loaders.plan.state import Identity
 
 _CHUNK = 1 << 21
 _ROW_BYTES = 24  # for each token, in three tensors of int64
 _REQUEST_TOKENS = 1 << 19  # From about here on, a request's bytes cost more than its latency.
 
 
+class _Skipped(Sequence[Skipped]):
+    """What the scan skipped, and the documents that are `too_long`. Those may be many, so each is named on request."""
+
+    def __init__(self, reader: TokenReader, too_long: np.ndarray, seq_len: int) -> None:
+        self._reader = reader
+        self._scanned = reader.catalog.index.skipped
+        self._too_long = too_long
+        self._seq_len = seq_len
+
+    def __len__(self) -> int:
+        return len(self._scanned) + len(self._too_long)
+
+    @functools.cached_property
+    def _lengths(self) -> np.ndarray:
+        return self._reader.lengths(self._too_long)
+
+    @functools.cached_property
+    def _fix(self) -> str:
+        return f"Raise seq_len to {self._lengths.max()}, which holds them all"
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [self[number] for number in range(len(self))[at]]
+        at = range(len(self))[at] - len(self._scanned)
+        if at < 0:
+            return self._scanned[at]
+        reason = f"its {self._lengths[at]:,} tokens do not fit in seq_len={self._seq_len}"
+        return self._reader.skipped(
+            int(self._too_long[at]), f"{reason}, and a prompt or a chat is never cut", self._fix
+        )
+
+
 class Packed(Planned):
-    derived = ("data", "contents", "samples", "tokens")
+    catalog: Catalog
+    derived = ("data", "contents", FLOATS, "samples", "tokens")
 
     def __init__(self, selection: Selection, seq_len: int, packing: str, flatten: bool, options: Options) -> None:
         """`selection` has the documents."""
@@ -36,10 +72,13 @@ class Packed(Planned):
         self.selection, self.reader, self.catalog = selection, selection.reader, selection.reader.catalog
         self.seq_len, self.packing, self.by_row = seq_len, packing, not flatten
         options.limits.check_batch(_ROW_BYTES * seq_len * options.batch_size)
-        if self.reader.meta.masked and packing != "best_fit":
+        if self.reader.meta.masked and packing == "concat":
             raise LoaderError('Prompts and chats are never cut, and packing="concat" would cut them. Drop packing=.')
+        if flatten and packing == "none":
+            raise LoaderError('flatten=True joins all documents of a batch, and packing="none" joins none. Drop one.')
+        self.row_form: packed_rows.Form = packed_rows.unpacked if packing == "none" else packed_rows.padded
         # Runs are of rows that lie side by side, and a pre-shuffled store has its documents in another order.
-        self._stored_order = packing == "concat" and options.run > 1 and self.catalog.layout is not None
+        self._stored_order = packing != "best_fit" and options.run > 1 and self.catalog.layout is not None
         self._order = selection.buckets(self._stored_order, "order")[1]
         self._packer = PACKINGS[packing](seq_len)
         self._tables = selection.cached("packing", [repr(self._packer), self._stored_order, TABLES_VERSION], self._pack)
@@ -88,20 +127,24 @@ class Packed(Planned):
         counts, documents, skips, lengths = self._rows.pieces(ids, epochs, seed if self.options.shuffle else None)
         return Pieces(counts, self._ids(documents), skips, lengths)
 
-    def padding(self) -> dict[str, float | None]:
+    def _padding_as_read(self) -> dict[str, float | None]:
         return {"labels": NO_LABEL}
 
     def read(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Read:
-        form, pieces = packed_rows.padded if self.by_row else packed_rows.flattened, self.pieces(ids, epochs)
+        form, pieces = self.row_form if self.by_row else packed_rows.flattened, self.pieces(ids, epochs)
         fill = functools.partial(self.reader.tokens, Gatherer(self.catalog), pieces)
         return form(fill, pieces.counts, pieces.lengths, self.seq_len, sizes, valid)
 
     def padded(self, pieces: Pieces, gather: Gatherer) -> Read:
         """These rows as one batch, even of a loader that flattens."""
         fill, rows = functools.partial(self.reader.tokens, gather, pieces), len(pieces.counts)
-        return packed_rows.padded(
-            fill, pieces.counts, pieces.lengths, self.seq_len, np.array([rows]), np.ones(rows, bool)
-        )
+        return self.row_form(fill, pieces.counts, pieces.lengths, self.seq_len, np.array([rows]), np.ones(rows, bool))
+
+    def flat_lengths(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray | None:
+        if self.by_row:
+            return None
+        pieces = self.pieces(ids, epochs)
+        return sum_by_row(pieces.lengths, pieces.counts)
 
     def fingerprint(self) -> dict[str, Any]:
         about = self.catalog.about
@@ -109,6 +152,7 @@ class Packed(Planned):
             "recipe": about.recipe,
             "data": about.data,
             "contents": about.contents,
+            **self.catalog.floats(),
             "split": self.selection.splits,
             **self.plan_fingerprint(),
             "store order": about.shuffle if self._stored_order else None,
@@ -166,25 +210,14 @@ class Packed(Planned):
         return 2 * self.totals.in_order > self.totals.rows
 
     def helpful_run(self) -> int | None:
-        if self.catalog.access != "ranged" or not (self.options.shuffle and self._mostly_in_order):
+        if self.catalog.access == "local" or not (self.options.shuffle and self._mostly_in_order):
             return None
         rows = self.options.batch_size or 1
         run = max(run for run in range(1, max(1, min(rows, _REQUEST_TOKENS // self.seq_len)) + 1) if rows % run == 0)
         return run if run >= 4 * self.options.run else None
 
-    @functools.cached_property
-    def _too_long(self) -> list[Skipped]:
-        ids = self._tables.open()["too_long"]
-        if self.options.on_error == "raise" or self.options.max_errors is not None:
-            ids = ids[: 1 + (self.options.max_errors or 0)]  # One more than is allowed makes the error.
-        longest = int(self.reader.lengths(self._tables.open()["too_long"]).max(initial=0))
-        reason = f"its {{:,}} tokens do not fit in seq_len={self.seq_len}, and a prompt or a chat is never cut"
-        fix = f"Raise seq_len to {longest}, which holds them all"
-        pairs = zip(ids.tolist(), self.reader.lengths(ids).tolist(), strict=True)
-        return [self.reader.skipped(document, reason.format(length), fix) for document, length in pairs]
-
     def skipped(self) -> Sequence[Skipped]:
-        return [*self.catalog.index.skipped, *self._too_long]
+        return _Skipped(self.reader, self._tables.open()["too_long"], self.seq_len)
 
     def notices(self) -> Sequence[Notice]:
         notices = list(self.catalog.notices)
@@ -193,8 +226,17 @@ class Packed(Planned):
             notices.append(Notice("runs_of_packed_rows", "", problem, 'Pass packing="concat", or drop shuffle_run'))
         return notices
 
+    def earlier_defaults(self, saved: Identity) -> str:
+        return self.reader.earlier_defaults(saved, self.identity)
+
+    def packings(self) -> set[str]:
+        return {self.packing if self.totals.documents > 1 else "none"}
+
     def id_tables(self) -> dict[str, Sequence[str]]:
         return self.reader.id_tables()
+
+    def reader_split_by_rows(self) -> Reader | None:
+        return self.reader if self.selection.goes_by_rows() else None
 
     def file_names(self) -> Sequence[str]:
         names, used = self.reader.group_names("file"), np.flatnonzero(np.diff(self.catalog.index.starts))

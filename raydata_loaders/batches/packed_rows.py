@@ -7,14 +7,17 @@ from collections.abc import Callable
 import numpy as np
 
 from raydata_loaders import buffers
-from raydata_loaders.columns import NO_LABEL, Coding, Column, bounds, ranges
-from raydata_loaders.sources.reading import BadRows, Read
-from raydata_loaders.sources.tokens.reader import Tokens
+from raydata_loaders.arrays import NO_LABEL, Coding, Column, bounds, ranges
+from raydata_loaders.index.reader import BadRows, Read
+from raydata_loaders.kinds.tokens.reader import Tokens
 
 _PLAIN, _LABELS = Coding("int64"), Coding("int64", "labels")
 
 # As `TokenReader.tokens`, for the pieces of the rows: it gets `to`, `size` and `padding`.
 Fill = Callable[[np.ndarray, int, np.ndarray], Tokens]
+
+# One of the functions below, which lay out the pieces: it gets `counts`, `lengths`, `seq_len`, `sizes` and `valid`.
+Form = Callable[[Fill, np.ndarray, np.ndarray, int, np.ndarray, np.ndarray], Read]
 
 
 def _tokens(
@@ -56,7 +59,19 @@ def padded(
     np.bitwise_or.at(firsts, (owner, place >> 3), (128 >> (place & 7)).astype(np.uint8))
     positions = Column(firsts, Coding("int64", "positions", (seq_len,)))
     read = Read({"input_ids": Column(ids, _PLAIN), "labels": Column(labels, _LABELS), "position_ids": positions}, bad)
+    read.lengths = {"input_ids": used, "labels": used}
     read.count_padding(used, seq_len, sizes)
+    return read
+
+
+def unpacked(
+    fill: Fill, counts: np.ndarray, lengths: np.ndarray, seq_len: int, sizes: np.ndarray, valid: np.ndarray
+) -> Read:
+    """As `padded` for rows of one piece each, which have an `attention_mask` in place of positions."""
+    read = padded(fill, counts, lengths, seq_len, sizes, valid)
+    del read.columns["position_ids"]
+    bits = np.packbits(np.arange(seq_len) < lengths[:, None], axis=1)
+    read.columns["attention_mask"] = Column(bits, Coding("int64", "bits", (seq_len,)))
     return read
 
 

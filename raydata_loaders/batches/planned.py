@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import abc
+import functools
 from typing import Any
 
 import numpy as np
 
+from raydata_loaders.arrays import Column, bounds, groups
 from raydata_loaders.batches.base import Batches
 from raydata_loaders.batches.blocks import Block, Stack
-from raydata_loaders.columns import Column, bounds, groups
 from raydata_loaders.errors import LoaderError, enforce_budget
+from raydata_loaders.index.catalog import Catalog, check_indexes
+from raydata_loaders.index.reader import BadRows, Read
 from raydata_loaders.options import Options
 from raydata_loaders.plan.batches import Plan
 from raydata_loaders.plan.ranks import Steps
-from raydata_loaders.sources.reading import Read
+from raydata_loaders.transforms.padding import LABEL_PADDING
 
 
 class Planned(Batches):
     """A subclass says what the plan's places stand for, and how to read those samples."""
 
     by_row = True  # Whether every key has an entry for each row, so that a mixture can put rows together.
+    catalog: Catalog | None = None
 
     def __init__(self, options: Options, sizes: np.ndarray, rows: np.ndarray, sync: int = 1) -> None:
         """Bucket b has `sizes[b]` samples, `rows[b]` to a batch."""
@@ -38,9 +42,22 @@ class Planned(Batches):
                 "Pass drop_last=False, or make batches smaller."
             )
 
+    @functools.cached_property
+    def only_fetches(self) -> bool:
+        """Whether `read` may wait for requests, and runs none of the user's code, so that any thread can call it."""
+        return self.catalog is not None and self.catalog.access != "local"
+
     def padding(self) -> dict[str, float | None]:
         """For each key that is padded with anything but 0: its value, or None for each row's own least."""
+        return {**LABEL_PADDING, **self._padding_as_read(), **self._other_padding()}
+
+    def _padding_as_read(self) -> dict[str, float | None]:
+        """As `padding`, for what `read` gives."""
         return {}
+
+    def _other_padding(self) -> dict[str, float]:
+        """What takes the place of that."""
+        return dict(self.options.pad_values or {})
 
     def ids_at(self, places: np.ndarray) -> np.ndarray:
         return places
@@ -51,31 +68,42 @@ class Planned(Batches):
 
     def planned(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
         """The ids of `steps` end to end, and the size of each batch. The steps' epochs ascend."""
-        first = int(steps.epochs[0])
+        epochs = self.options.drawn_epochs(steps.epochs)
         planned = [
-            self.plan.batches(first + later, steps.ks[at], int(steps.offsets[at[0]]))
-            for later, at in groups(steps.epochs - first)
+            self.plan.batches(int(epochs[at[0]]), steps.ks[at], int(steps.offsets[at[0]]))
+            for _, at in groups(steps.epochs - steps.epochs[0])
         ]
         places, sizes = map(np.concatenate, zip(*planned, strict=True))
-        return self.ids_at(places), sizes
+        taken, sizes = steps.taken(sizes)
+        return self.ids_at(places[taken]), sizes
+
+    def count_rows(self, steps: Steps) -> np.ndarray:
+        return self.planned(steps)[1]
 
     def make(self, steps: Steps) -> Block:
+        if self.catalog:
+            check_indexes([self.catalog])
         ids, sizes = self.planned(steps)
-        return self.block(ids, np.repeat(steps.epochs, sizes), sizes, np.repeat(~steps.filler, sizes))
+        epochs = np.repeat(self.options.drawn_epochs(steps.epochs), sizes)
+        return self.block(ids, epochs, sizes, np.repeat(~steps.filler, sizes))
+
+    def empty_block(self, ids: np.ndarray, sizes: np.ndarray, valid: np.ndarray, bad: BadRows) -> Block:
+        """One that has only its account of the `bad` rows, whose `valid` this clears."""
+        enforce_budget([bad[row] for row in sorted(bad)], self.options.on_error, None)
+        block, edges = Block([], np.zeros(len(sizes), np.int64), np.zeros((len(sizes), 2), np.int64)), bounds(sizes)
+        for row, skipped in sorted(bad.items()):
+            valid[row] = False
+            block.bad.setdefault(int(np.searchsorted(edges, row, side="right")) - 1, {})[int(ids[row])] = skipped
+        return block
 
     def block(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Block:
         read = self.read(ids, epochs, sizes, valid)
-        enforce_budget([read.bad[row] for row in sorted(read.bad)], self.options.on_error, None)
-        padding = np.zeros((len(sizes), 2), np.int64)
-        padding[:, 0], padding[:, 1] = read.real, read.padded
-        stack = Stack({**read.columns, "id": Column.of(ids), "valid": Column.of(valid)}, sizes)
-        block, edges = Block([stack], np.zeros(len(sizes), np.int64), padding), bounds(sizes)
-        for row, skipped in sorted(read.bad.items()):
-            valid[row] = False
-            block.bad.setdefault(int(np.searchsorted(edges, row, side="right")) - 1, {})[int(ids[row])] = skipped
-            for column in read.columns.values():
-                if column.shapes is None:
-                    column.values[row] = 0
+        block = self.empty_block(ids, sizes, valid, read.bad)
+        block.padding[:, 0], block.padding[:, 1] = read.real, read.padded
+        read.blank(sizes)
+        for name, fill in self._other_padding().items():
+            read.repad(name, fill)
+        block.stacks = [Stack({**read.columns, "id": Column.of(ids), "valid": Column.of(valid)}, sizes)]
         return block
 
     def dropped(self, epoch: int, world_size: int) -> int:
@@ -87,12 +115,7 @@ class Planned(Batches):
 
     def plan_fingerprint(self) -> dict[str, Any]:
         """The part of a fingerprint that every plan has."""
-        options = self.options
-        return {
-            "samples": self.num_samples,
-            "batch_size": options.batch_size,
-            "seed": options.seed,
-            "shuffle": options.shuffle,
-            "shuffle_run": options.run,
-            "drop_last": options.drop_last,
-        }
+        as_read = self._padding_as_read()
+        changed = [f"{name}={fill}" for name, fill in self._other_padding().items() if fill != as_read.get(name, 0)]
+        padding = {"pad_values": ", ".join(sorted(changed))} if changed else {}
+        return {"samples": self.num_samples, **self.options.fingerprint(), **padding}

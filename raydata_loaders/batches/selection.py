@@ -14,12 +14,12 @@ import numpy as np
 
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError
+from raydata_loaders.index.cache import Arrays
+from raydata_loaders.index.reader import Reader
 from raydata_loaders.options import one_of
 from raydata_loaders.plan import split
 from raydata_loaders.plan.batching import Batching, ByFile
 from raydata_loaders.plan.buckets import Buckets, sort_each
-from raydata_loaders.sources.reading import Reader
-from raydata_loaders.store.cache import Arrays
 
 _CHUNK = 1 << 23
 
@@ -51,6 +51,11 @@ class Selection:
         where = self.reader.locate(number if ids is None else int(ids[number]))
         return ", ".join([where.pop("file"), *(f"{name} {value}" for name, value in where.items())])
 
+    def goes_by_rows(self) -> bool:
+        """Whether a stable split chose these samples by their rows in their files."""
+        by_sample = any(note.get("stable") and note["by"] is None for note in self.splits)
+        return by_sample and self.reader.keys(np.zeros(1, np.int64)) is None
+
     def cached(self, what: str, key: Any, build: Callable[[], dict[str, np.ndarray]]) -> Arrays:
         """Arrays that follow from these samples and `key`."""
         catalog = self.reader.catalog
@@ -68,20 +73,15 @@ class Selection:
             return batching.divide(self), self.subset
 
         def build() -> dict[str, np.ndarray]:
-            (order, sizes, rows, tied), ids = batching.divide(self), self.ids()
+            (order, sizes, rows), ids = batching.divide(self), self.ids()
             members: Any = ids if order is None else order if ids is None else ids[order]
             members = sort_each(catalog.slots(members), sizes) if runs else members
-            return {
-                "ids": members,
-                "sizes": sizes,
-                "tied": np.array([tied]),
-                **({} if rows is None else {"rows": rows}),
-            }
+            return {"ids": members, "sizes": sizes, **({} if rows is None else {"rows": rows})}
 
         stored = self.cached("plan", [repr(batching), runs], build)
         arrays = stored.open()
         rows = np.array(arrays["rows"]) if "rows" in arrays else None
-        return Buckets(None, np.array(arrays["sizes"]), rows, int(arrays["tied"][0])), stored
+        return Buckets(None, np.array(arrays["sizes"]), rows), stored
 
     def _chunks(self) -> Iterator[np.ndarray]:
         ids, total = self.ids(), len(self)
@@ -93,6 +93,7 @@ class Selection:
 
     def split(self, sizes: Sequence[float], by: str | None, seed: int, stable: bool) -> list[Selection]:
         one_of("by", by, (None, *self.reader.groupings))
+        self.reader.check_split(by)
         return (
             self._split_by_name(split.fractions(sizes), by, seed) if stable else self._split_by_count(sizes, by, seed)
         )
@@ -122,7 +123,7 @@ class Selection:
             if not any(map(len, found)):
                 raise LoaderError(
                     f"By chance, a stable split into {shares} gives part {part} no {by or 'sample'}. Before any "
-                    "training on it, pass another seed= or a larger share."
+                    "training on it, pass another seed= or a larger share, or stable=False for exact sizes."
                 )
             return np.concatenate(found)
 

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import os
 import random
 from collections import Counter
 from fractions import Fraction
@@ -14,7 +15,7 @@ import torch
 import raydata_loaders as rl
 from raydata_loaders.plan.mixing import Interleaving
 from tests import inputs
-from tests.streams import assert_same, real, run_ranks, same
+from tests.streams import assert_same, assert_stream, real, run_ranks, same
 from tests.test_stored import V2
 
 pytestmark = pytest.mark.filterwarnings("ignore:The mixture changes")
@@ -49,7 +50,9 @@ def random_mixture(rng):
         options[1] |= {"max_tokens": 12}
     loaders = {name: numbers(rng.choice([1, 7, 20]), 100 * at, **options[at]) for at, name in enumerate("abc")}
     stages = [(start, {name: rng.choice([0, 1, 2.5]) + (name == "b") for name in loaders}) for start in (0, 17, 50)]
-    return loaders, rl.mix(loaders, rng.choice([stages, stages[0][1]]), rng.choice([None, 31]), seed=rng.randrange(9))
+    return loaders, rl.mix(
+        loaders, rng.choice([stages, stages[0][1]]), epoch_samples=rng.choice([None, 31]), seed=rng.randrange(9)
+    )
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -69,10 +72,10 @@ def test_each_dataset_follows_its_own_passes_at_any_world_size_and_resumes_from_
     for world_size in (2, 3):
         steps, states = run_ranks(mixed, world_size, epoch=1)
         assert len(steps) == -(-len(epochs[1]) // world_size)
-        assert_same(real(steps), epochs[1])
+        assert_stream(steps, epochs[1])
         for taken, state in enumerate(states, 1):
-            rest = real(run_ranks(mixed, rng.choice([1, 4]), json.loads(json.dumps(state)))[0])
-            assert_same(rest, epochs[1][taken * world_size :] or epochs[2])
+            rest = run_ranks(mixed, rng.choice([1, 4]), json.loads(json.dumps(state)))[0]
+            assert_stream(rest, epochs[1][taken * world_size :] or epochs[2])
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -177,12 +180,38 @@ def test_crops_maps_and_whole_clips_are_those_of_each_datasets_pass(tmp_path):
 
 def test_loaders_with_other_keys_come_in_whole_batches_on_ray_as_inline(ray_cluster, tmp_path):
     loaders = {name: load(make(tmp_path / name)) for name, (make, load) in inputs.RECIPES.items()}
+    loaders["images"] = rl.image_loader(tmp_path / "images", 16, 4, class_level=0)  # `label` is the sentences'.
     mixed = rl.mix(loaders, dict.fromkeys(loaders, 1))
     assert_same(batches := list(mixed), mixed.with_options(engine="inline"))
     for batch in batches:
         name = mixed.datasets[batch["dataset"][0]]
         assert set(batch) == {*loaders[name].batch(0), "dataset"}
         assert mixed.locate(batch["id"], dataset=batch["dataset"]) == loaders[name].locate(batch["id"])
+
+
+def test_a_members_own_code_runs_only_in_tasks_and_still_decides_how_rows_mix(ray_cluster, tmp_path):
+    trainer = os.getpid()
+
+    def away(batch):
+        assert os.getpid() != trainer
+        return batch
+
+    class Away(inputs.Numbers):
+        def read(self, file, rows, draws):
+            return away(super().read(file, rows, draws))
+
+    (tmp_path / "a.num").write_text("1 2\n" * 8)
+    plain = numbers(8).with_options(engine="ray").map_batches(away)
+    wider = plain.map_batches(lambda batch: {**batch, "twice": 2 * batch["id"]})
+    smaller, own = plain.with_options(batch_size=2), rl.Loader(Away(), tmp_path / "a.num", 4)
+    for first, second, how in [(plain, plain, "rows"), (plain, wider, "batches"), (own, own, "rows")]:
+        mixed = rl.mix({"a": first, "b": second}, {"a": 1, "b": 1})
+        assert mixed.stats()["mixed"] == how
+        assert {name: sorted(ids) for name, ids in drawn(mixed, mixed).items()} == dict.fromkeys("ab", [*range(8)])
+    unequal = rl.mix({"a": plain, "b": smaller}, {"a": 1, "b": 1})
+    assert [each.stats()["mixed"] for each in (unequal, unequal.with_options(batch_size=8))] == ["batches", "rows"]
+    with pytest.raises(ZeroDivisionError):
+        rl.mix({"a": plain, "b": plain.map_batches(lambda batch: 1 / 0)}, {"a": 1, "b": 1})
 
 
 def test_a_bad_row_is_counted_under_its_dataset(tmp_path):
@@ -213,7 +242,7 @@ def test_what_would_mislead_is_refused_with_the_way_out(tmp_path):
         "is a mixture itself": lambda: rl.mix({"m": mixed}, {"m": 1}),
         "weights was.*strict=False": lambda: rl.mix(loaders, {"a": 2, "b": 1}).load_state_dict(state),
         "'b' is not what the state has": lambda: rl.mix({**loaders, "b": numbers(7)}, {"a": 1, "b": 1}).load_state_dict(
-            state, False
+            state, strict=False
         ),
         "Pass dataset=": lambda: mixed.locate(0),
         "Split what it is made of": lambda: mixed.split([0.5, 0.5]),

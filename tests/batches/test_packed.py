@@ -17,7 +17,7 @@ from raydata_loaders.runtime.tensors import widen_tensor
 from tests import documents as docs
 from tests import s3
 from tests.conftest import ROOT
-from tests.streams import assert_same, ids, real, run_ranks
+from tests.streams import assert_same, assert_stream, ids, real, run_ranks, same
 
 PACKINGS = ["best_fit", "concat"]
 TEXTS = docs.texts(60, 40)
@@ -42,6 +42,20 @@ def plain(batches):
     return [{key: torch.as_tensor(value) for key, value in batch.items()} for batch in batches]
 
 
+def assert_tokens(steps, stream):
+    """The slices of a flattened batch are flattened too, so only their tokens add up to it."""
+    steps = list(map(plain, steps))
+    if "cu_seq_lens_q" not in stream[0]:
+        return assert_stream(steps, stream)
+    before = real(steps[:-1])
+    assert all(map(same, before, stream))
+    for key in ("id", "input_ids", "labels", "position_ids"):
+        assert torch.equal(*(torch.cat([batch[key] for batch in each], dim=-1) for each in (real(steps), stream)))
+    for batch in real(steps[-1:]):
+        starts = (batch["position_ids"][0] == 0).nonzero().flatten().tolist()
+        assert batch["cu_seq_lens_q"].tolist() == [*starts, batch["input_ids"].shape[1]]
+
+
 @pytest.mark.parametrize("trial", range(6))
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_every_token_comes_once_on_any_world_size_and_a_resume_from_every_step_agrees(packing, trial, tmp_path):
@@ -59,11 +73,11 @@ def test_every_token_comes_once_on_any_world_size_and_a_resume_from_every_step_a
     for world_size in (2, 5):
         steps, states = run_ranks(loader, world_size, epoch=3)
         assert len(steps) == -(-len(stream) // world_size)
-        assert_same(plain(real(steps)), stream)
+        assert_tokens(steps, stream)
         assert all((batch["labels"] == -100).all() for step in steps for batch in step if not batch["valid"].any())
         for taken, state in enumerate(states[:-1], 1):
             rest = run_ranks(loader, rng.choice([1, 3, 4]), json.loads(json.dumps(state)))[0]
-            assert_same(plain(real(rest)), stream[taken * world_size :])
+            assert_tokens(rest, stream[taken * world_size :])
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
@@ -141,11 +155,11 @@ def test_a_models_loss_on_a_packed_batch_is_that_of_its_documents_one_by_one(pro
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.parametrize("how", [{}, {"stable": True}, {"by": "file"}])
+@pytest.mark.parametrize("how", [{}, {"stable": False}, {"by": "file", "stable": False}])
 def test_a_split_divides_whole_documents(how, packing, corpus):
     parts = [docs.documents(part) for part in load(corpus, packing=packing).split([0.5, 0.5], **how)]
     assert sorted(parts[0] + parts[1]) == sorted(docs.as_bytes(TEXTS))
-    assert how.get("stable") or sorted(map(len, parts)) == ([25, 35] if how else [30, 30])
+    assert not how or sorted(map(len, parts)) == ([25, 35] if "by" in how else [30, 30])
 
 
 def test_with_new_files_a_stable_split_keeps_its_documents_and_a_loose_resume_goes_on(corpus):
@@ -205,7 +219,7 @@ def test_a_mixture_has_each_loaders_rows_and_refuses_ids_that_mean_two_things(co
 
 @pytest.mark.parametrize("kind", ["texts", "prompts", "files"])
 def test_a_mixture_built_in_one_go_is_that_of_each_dataset_built_apart(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("raydata_loaders.sources.tokens.scan.LONGEST", 7)
+    monkeypatch.setattr("raydata_loaders.kinds.tokens.scan.LONGEST", 7)
     loaders = {}
     for seed, count in enumerate([3, 30, 11]):
         texts = docs.texts(count, 4 if kind == "prompts" else 40, seed)
@@ -225,7 +239,7 @@ def test_a_mixture_built_in_one_go_is_that_of_each_dataset_built_apart(kind, tmp
 
 
 def test_in_a_mixture_a_bad_id_spoils_only_its_row(tmp_path, monkeypatch):
-    monkeypatch.setattr("raydata_loaders.sources.tokens.file_scan.PROBED_TOKENS", 2)
+    monkeypatch.setattr("raydata_loaders.kinds.tokens.file_scan.PROBED_TOKENS", 2)
     options = {"tokenizer": docs.raw_tokenizer(), "on_error": "skip"}
     good, bad = docs.ended([16] * 2), [*docs.ended([16]), [5, 999, 6]]
     loaders = {
@@ -264,7 +278,7 @@ STORED = ROOT / "tests/stored/v2/tokens"
 @pytest.mark.parametrize("case", json.loads((STORED / "cases.json").read_text()), ids=lambda case: case["path"])
 def test_a_stored_state_resumes_at_the_same_rows(case):
     loader = load(STORED / case["path"], **case["options"])
-    loader = loader.split(**case["split"])[0] if case["split"] else loader
+    loader = loader.split(**{"stable": False, **case["split"]})[0] if case["split"] else loader
     loader.load_state_dict(case["state"])
     assert {key: value.tolist() for key, value in next(iter(loader)).items()} == case["batch"]
 
@@ -286,3 +300,32 @@ def test_on_ray_the_stream_is_the_inline_one_and_a_dataset_has_its_rows(ray_clus
     found = sorted(rl.read_tokens(path, **options).take_all(), key=lambda row: row["id"])
     assert [list(row["input_ids"]) for row in found] == [docs.ids_of(f"<s> w1 {text} </s>") for text in texts]
     assert list(found[1]["label_mask"]) == [False, False, True, True, True]
+
+
+def test_without_packing_each_document_has_rows_of_its_own_and_a_mask(corpus, tmp_path):
+    pieces = [ids[at : at + 16] for ids in docs.as_bytes(TEXTS) for at in range(0, len(ids), 16)]
+    loader = load(corpus, packing="none")
+    rl.prepare(loader, tmp_path / "store", shuffle=True)
+    halves = dict(zip("ab", loader.split([0.5, 0.5]), strict=True))
+    mixed = rl.mix(halves, {name: half.num_samples for name, half in halves.items()})
+    for each in (loader, load(tmp_path / "store", packing="none", shuffle_run=2), mixed):
+        found = []
+        for batch in each:
+            assert batch.keys() - {"dataset"} == {"input_ids", "labels", "attention_mask", "id", "valid"}
+            for tokens, labels, mask in zip(
+                *(batch[key].tolist() for key in ("input_ids", "labels", "attention_mask")), strict=True
+            ):
+                spare = mask.count(0)
+                found.append(tokens[: 16 - spare])
+                assert mask == [1] * (16 - spare) + [0] * spare
+                assert labels == [-100, *found[-1][1:], *[-100] * spare]
+        assert sorted(found) == sorted(pieces)
+    assert_stream(run_ranks(loader.with_options(), 3)[0], list(loader.with_options()))
+    with pytest.raises(rl.LoaderError, match="Drop one"):
+        load(corpus, packing="none", flatten=True)
+
+
+def test_without_packing_a_prompt_has_no_labels_and_is_never_cut():
+    pairs = {"prompt": ["ab", "abcdefgh", "a"], "text": ["c", "i", "bc"]}
+    batch = load(pairs, 5, prompt="prompt", packing="none", shuffle=False, on_error="skip").batch(0)
+    assert batch["labels"].tolist() == [[-100, -100, 99, 256, -100], [-100, 98, 99, 256, -100]]
