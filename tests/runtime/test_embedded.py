@@ -81,6 +81,17 @@ def test_it_starts_in_a_passing_thread_under_a_long_tmpdir_and_exits_quietly_in_
     assert steps == "7"
 
 
+def test_it_starts_with_a_token_where_the_home_cannot_hold_one(tmp_path):
+    code = """
+        import os, sys, raydata_loaders as rl
+        print(len(list(rl.byte_loader(sys.argv[1], 16, 4))), len(os.environ["RAY_AUTH_TOKEN"]))
+    """
+    home = inputs.write(tmp_path / "home" / "ray_bootstrap_config.yaml", "{}").parent
+    inputs.write(home / ".ray", "A file is in the way for root too, which permissions are not.")
+    command = processes.python(code, inputs.byte_files(tmp_path / "raw"))
+    assert processes.run(command, env={"HOME": str(home), "RAY_AUTH_MODE": None})[1] == "7 64\n"
+
+
 def test_a_loader_goes_on_after_ray_was_shut_down(tmp_path):
     code = """
         import sys, ray, raydata_loaders as rl

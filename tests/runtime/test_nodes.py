@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import json
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -11,12 +13,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ray
+import torch
+from ray import cloudpickle
 from ray.cluster_utils import Cluster
 
 import raydata_loaders as rl
 from raydata_loaders.runtime import pacing
+from raydata_loaders.runtime.ray import internals
 from raydata_loaders.runtime.ray.workers import RayWorkers
-from tests import inputs, processes
+from tests import inputs, processes, s3
 from tests.streams import assert_same, ids
 
 pytestmark = pytest.mark.cluster
@@ -55,6 +60,53 @@ def test_tasks_spread_over_the_worker_nodes_spare_the_trainers_and_scan_once(clu
     batches = sum(ray.get([rank.remote(loader, number) for number in range(2)]), [])
     assert {int(batch["node"][0]) for batch in batches} == {int(node.node_id[:8], 16) for node in cluster.workers}
     assert sorted(ids(batches)) == list(range(600)) and (tmp_path / "log").read_text().count("scan") == 1
+
+
+def test_keys_from_the_environment_reach_other_nodes_and_no_pickle_state_checkpoint_or_log(
+    cluster, tmp_path, monkeypatch, capfd
+):
+    local = rl.byte_loader(inputs.byte_files(tmp_path / "raw"), 16, 4, engine="inline")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3.KEY)  # The nodes are up already, and have neither.
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", s3.SECRET)
+    elsewhere = {"resources": {"data": 0.01}}
+
+    @ray.remote(num_cpus=0, **elsewhere)
+    def trainer(loader):
+        assert "AWS_SECRET_ACCESS_KEY" not in os.environ
+        torch.save(loader, tmp_path / "from_a_worker.pt")
+        return list(loader)
+
+    with s3.serve() as bucket:
+        bucket.upload(tmp_path / "raw", "raw")
+        uri, options = bucket.uri("raw", login=False), {"cache_dir": bucket.uri("cache", login=False)}
+        loader = rl.byte_loader(uri, 16, 4, ray_remote_args=elsewhere, **options)
+        assert_same(ray.get(trainer.remote(loader)), local.with_options())
+        assert_same(loader, local.with_options())
+        assert len(rl.read_bytes(uri, 16, ray_remote_args=elsewhere, **options).take_all()) == local.num_samples
+    logs = list(Path(os.environ["RAY_TMPDIR"], "ray", "session_latest", "logs").rglob("*.*"))
+    found = [path.read_bytes() for path in [*logs, tmp_path / "from_a_worker.pt"] if path.is_file()]
+    found += [pickle.dumps(loader), cloudpickle.dumps(loader), json.dumps(loader.state_dict()).encode()]
+    found += [text.encode() for text in capfd.readouterr()]
+    assert len(logs) > 10 and not [data for data in found if s3.SECRET.encode() in data]
+
+
+def test_the_cluster_forgets_a_jobs_keys_when_it_ends(cluster):
+    code = """
+        import sys, ray
+        from raydata_loaders.runtime.ray import internals
+        ray.init(sys.argv[1])
+        internals.put_for_job("made-up-name", b"secret")
+        assert internals.get_for_job("made-up-name") == b"secret"
+    """
+    internals.put_for_job("made-up-name", b"mine")
+    processes.run(processes.python(code, cluster.address))
+
+    def entries():
+        names = ray.experimental.internal_kv._internal_kv_list("", namespace="fun")
+        return [name for name in names if name.endswith(b"made-up-name")]
+
+    processes.until(lambda: len(entries()) == 1, 30)
+    assert internals.get_for_job("made-up-name") == b"mine"
 
 
 def test_the_next_block_is_on_the_trainers_node_before_it_is_needed(cluster, tmp_path, monkeypatch):
@@ -128,3 +180,25 @@ def test_losing_a_node_with_unread_blocks_leaves_the_stream_unchanged(cluster, t
     seen += batches
     assert int(cluster.workers[0].node_id[:8], 16) in {int(batch.pop("node")[0]) for batch in seen}
     assert_same(seen, inline)
+
+
+def test_a_stage_waits_for_its_node_with_a_message_and_moves_when_that_is_lost(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(pacing, "ON_RAY", pacing.Aim(0.5, 600_000))
+    inline = rl.byte_loader(inputs.byte_files(tmp_path, [4096 * 3000]), 4096, 16, engine="inline")
+    node = {"num_cpus": 1, "resources": {"card": 1}, "object_store_memory": 200 << 20}
+    messages, added = [], []
+
+    def on_warning(message, *args, **kwargs):
+        messages.append(str(message))
+        if not added and "which no node has" in messages[-1]:
+            added.append(cluster.add_node(**node))
+
+    monkeypatch.setattr("warnings.showwarning", on_warning)
+    batches = iter(inline.with_options(engine="ray").map_batches(lambda batch: batch, resources={"card": 1}))
+    seen = list(itertools.islice(batches, 40))
+    cluster.remove_node(added[0], allow_graceful=False)
+    added.append(cluster.add_node(**node))
+    seen += batches
+    cluster.remove_node(added[1])
+    assert_same(seen, inline)
+    assert any("needs 1 card, which no node has" in message for message in messages)

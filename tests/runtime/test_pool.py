@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from raydata_loaders import LoaderError
+from raydata_loaders.arrays import Column
 from raydata_loaders.batches.blocks import Block, Stack
-from raydata_loaders.columns import Column
+from raydata_loaders.errors import Outage
+from raydata_loaders.files.outages import Wait
 from raydata_loaders.files.requests import Traffic
 from raydata_loaders.plan.ranks import Position, Schedule
 from raydata_loaders.runtime.pacing import Aim, Pacer
@@ -192,3 +194,16 @@ def test_tasks_that_wait_for_the_network_ask_for_a_share_of_a_cpu():
             pacer.measure(Block([], np.zeros(1), np.zeros((1, 2)), seconds=1, traffic=Traffic(1, 1, idle)))
         shares.append(pacer.cpu_share)
     assert shares == [1, 0.5, 0.25, 0.25, 1]
+
+
+@pytest.mark.parametrize("seconds", [180, 1000])
+def test_an_outage_is_told_each_minute_and_waited_for_as_long_as_the_patience_lasts(seconds, monkeypatch):
+    monkeypatch.setattr(Wait, "_told_at", -math.inf)
+    fake = Fake(fate=lambda units: (6, Outage("No answer.", 900)) if 1 < fake.now < seconds else (1, None))
+    with pytest.warns(UserWarning, match="Waiting for storage") as caught:
+        if seconds < 900:
+            assert fake.units() == list(range(40))
+        else:
+            with pytest.raises(LoaderError, match="No answer. The server has been away for 90. s"):
+                fake.units()
+    assert len(caught) == min(seconds, 900) // 60

@@ -18,11 +18,12 @@ import ray
 
 import raydata_loaders as rl
 from raydata_loaders.batches.maker import BlockMaker
+from raydata_loaders.index.scanner import PartWriter
+from raydata_loaders.kinds.images.scan import FolderScanner
 from raydata_loaders.runtime import pacing, pool
-from raydata_loaders.runtime.ray import capacity, internals
-from raydata_loaders.scan.scanner import PartWriter
+from raydata_loaders.runtime.ray import capacity, internals, slot
 from tests import inputs, processes
-from tests.streams import assert_same, real, run_ranks
+from tests.streams import assert_same, assert_stream, run_ranks
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -54,9 +55,12 @@ def test_scan_stream_and_store_are_made_elsewhere_and_equal_the_inline_ones(reci
     expected = [list(inline) for _ in range(3)]
     rl.prepare(inline, tmp_path / "b", shard_bytes=600)
     # From here on, this process can neither scan, nor make a batch, nor encode a shard.
-    monkeypatch.delattr(PartWriter, "flush")
+    if recipe == "images":  # Their classes follow from the listing, so this process does write those.
+        monkeypatch.setattr(FolderScanner, "scan", None)
+    else:
+        monkeypatch.delattr(PartWriter, "flush")
     monkeypatch.delattr(BlockMaker, "make")
-    monkeypatch.delattr("raydata_loaders.store.checked.encode")
+    monkeypatch.delattr("raydata_loaders.index.store.checked.encode")
     on_ray = load(tmp_path / "raw")
     for epoch in expected:
         assert_same(on_ray, epoch)
@@ -69,12 +73,12 @@ def test_ranks_resume_on_another_world_size(loader, small_tasks):
     mapped = loader.map_batches(lambda batch, rng: {**batch, "noise": rng.random(len(batch["id"]))}, random=True)
     expected = list(mapped.with_options(engine="inline"))
     state = {**mapped.state_dict(), "batches": 100}
-    assert_same(real(run_ranks(mapped, 2, state)[0]), expected[100:])
+    assert_stream(run_ranks(mapped, 2, state)[0], expected[100:])
 
 
 def test_more_ranks_than_cpus_get_the_same_stream(loader, small_tasks):
     world_size = int(ray.cluster_resources()["CPU"]) + 1
-    assert_same(real(run_ranks(loader, world_size)[0]), loader.with_options(engine="inline"))
+    assert_stream(run_ranks(loader, world_size)[0], loader.with_options(engine="inline"))
 
 
 def logged(loader, log):
@@ -157,6 +161,23 @@ def test_a_function_that_was_changed_between_iterations_is_sent_again(loader):
         assert (batch["x"] == batch["id"] * scale.factor).all()
 
 
+@pytest.mark.parametrize("name", ["my_own_source", "chess"])
+def test_tasks_import_from_the_folders_that_the_program_put_on_its_path(name, tmp_path, monkeypatch):
+    code = """class Lines:
+    def scan(self, file):
+        return len(file.readlines())
+
+    def read(self, file, rows, draws):
+        return {"square": rows**2}
+"""
+    monkeypatch.syspath_prepend(inputs.write(tmp_path / "lib" / f"{name}.py", code).parent)
+    monkeypatch.delitem(sys.modules, name, raising=False)
+    source = importlib.import_module(name).Lines()
+    loader = rl.Loader(source, inputs.write(tmp_path / "a.txt", "a\nb\nc\n"), 3, shuffle=False)
+    assert next(iter(loader))["square"].tolist() == [0, 1, 4]
+    del sys.modules[name]
+
+
 def test_an_error_in_a_task_arrives_with_its_own_type_after_the_good_batches(loader, tmp_path):
     class Awkward(KeyError):
         def __init__(self, one, two):
@@ -219,7 +240,14 @@ def test_a_stopped_worker_is_named_and_its_task_is_tried_again(loader, tmp_path,
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_slow_tasks_are_not_taken_for_a_lack_of_cpus(tmp_path, monkeypatch):
+@pytest.mark.parametrize("start_seconds", [0, 20])
+def test_slow_tasks_are_not_taken_for_a_lack_of_cpus(start_seconds, tmp_path, monkeypatch):
+    class SlowToStart(slot._Slot):
+        def __init__(self):
+            time.sleep(start_seconds)
+            super().__init__()
+
+    monkeypatch.setattr(slot, "_Slot", SlowToStart)
     monkeypatch.setattr(capacity, "_SUSPECT_SECONDS", 0)
     monkeypatch.setattr(capacity, "_STARVED_SECONDS", 6)
     loader = rl.byte_loader(inputs.byte_files(tmp_path / "raw", [32]), 16, 1, shuffle=False)
@@ -238,6 +266,17 @@ def test_a_forked_child_gets_the_same_stream_and_leaves_the_parent_its_own(loade
     child.kill()
     assert child.exitcode == 0
     assert_same(loader, expected)
+
+
+def test_a_forked_child_and_its_parent_both_finish_an_open_iteration(loader):
+    expected, batches = list(loader.with_options(engine="inline")), iter(loader)
+    take(batches, 50)
+    child = multiprocessing.get_context("fork").Process(target=lambda: assert_same(batches, expected[50:]))
+    child.start()
+    assert_same(batches, expected[50:])
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_a_loader_works_in_a_tune_trial(loader, tmp_path):
@@ -274,6 +313,11 @@ def test_with_every_cpu_held_tasks_fall_back_and_say_so(holder, loader, monkeypa
             assert_same(loader, loader.with_options(engine="inline"))
     finally:
         ray.kill(held) if holder == "actor" else ray.util.remove_placement_group(held)
+
+
+def test_a_stage_whose_resources_the_embedded_ray_lacks_is_an_error(loader):
+    with pytest.raises(rl.LoaderError, match="Each actor of <lambda> needs 2 card, which no node has"):
+        list(loader.map_batches(lambda batch: batch, resources={"card": 2}))
 
 
 def until_each_cpu_has_left(marks):

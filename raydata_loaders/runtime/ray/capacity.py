@@ -24,6 +24,34 @@ def _nothing() -> None:
     pass
 
 
+def unreserved_cpus() -> list[float]:
+    """For each node, those outside placement groups. Ray Train reserves its workers' CPUs in one."""
+    free = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
+    for group in ray.util.placement_group_table().values():
+        for bundle, node in group["bundles_to_node_id"].items() if group["state"] == "CREATED" else ():
+            free[node] = free.get(node, 0) - group["bundles"][bundle].get("CPU", 0)
+    return list(free.values())
+
+
+def demand(remote_args: Mapping[str, Any]) -> dict[str, float]:
+    """The resources that Ray's options ask for, under the names that nodes list them by."""
+    named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+    asked = {name: remote_args.get(option) for name, option in named.items()} | dict(remote_args.get("resources") or {})
+    return {name: amount for name, amount in asked.items() if amount}
+
+
+def missing(asked: Mapping[str, float]) -> dict[str, float]:
+    """What even the best node would lack if it were idle."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return min(({name: n for name, n in asked.items() if node.get(name, 0) < n} for node in nodes), key=len)
+
+
+def held(asked: Mapping[str, float]) -> dict[str, float]:
+    """What the cluster has too little of free just now."""
+    free = ray.available_resources()
+    return {name: amount for name, amount in asked.items() if free.get(name, 0) < amount}
+
+
 class Capacity:
     """Falls back on tasks that reserve no CPU while a task that does reserve one cannot start.
 
@@ -42,17 +70,9 @@ class Capacity:
         self._starved = False
         self.nodes = 1
         self.share = 1.0  # of a CPU for each task, unless the user has said how many
-        if self._cpus and self._reserved_by_trainers():
+        if self._cpus and max(unreserved_cpus(), default=0) < self._cpus:
             self._send_probe()
             self._fall_back()
-
-    def _reserved_by_trainers(self) -> bool:
-        """Ray Train reserves its workers' CPUs in a placement group, so this case needs no waiting."""
-        free = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
-        for group in ray.util.placement_group_table().values():
-            for bundle, node in group["bundles_to_node_id"].items() if group["state"] == "CREATED" else ():
-                free[node] = free.get(node, 0) - group["bundles"][bundle].get("CPU", 0)
-        return max(free.values(), default=0) < self._cpus
 
     def _send_probe(self) -> None:
         self._probe = ray.remote(_nothing).options(scheduling_strategy="SPREAD", **self._args).remote()
@@ -76,8 +96,8 @@ class Capacity:
         before = self._beat
         try:
             self._beat = ray.get(self._heartbeat.get.remote(), timeout=1)
-        except ray.exceptions.GetTimeoutError:
-            return False
+        except ray.exceptions.GetTimeoutError:  # On a busy machine it is slow to start, and no task can beat yet.
+            return True
         except ray.exceptions.RayError:  # It ended with the rank that made it.
             self._heartbeat = None
             return True

@@ -21,6 +21,7 @@ from typing import Any
 
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.location import Location
+from raydata_loaders.files.private import own_temporary_folder
 from raydata_loaders.runtime.ray import internals
 
 _EMBEDDED = {
@@ -162,14 +163,28 @@ def _in_lasting_thread(start: Callable[[], None]) -> None:
 
 def _make_token() -> None:
     """Write the authentication token that Ray would, which it announces on stderr. Ranks may race here."""
-    path = Path.home() / ".ray" / "auth_token"
-    if not (path.exists() or os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(mode=0o700, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:
-                file.write(secrets.token_hex(32))
-                file.flush()
-                os.link(file.name, path)
+    path = os.path.expanduser("~/.ray/auth_token")
+    if os.path.exists(path) or os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        return
+    token = secrets.token_hex(32)
+    try:
+        Path(path).parent.mkdir(mode=0o700, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=Path(path).parent) as file:
+            file.write(token)
+            file.flush()
+            os.link(file.name, path)
+    except OSError:
+        if not os.path.exists(path):  # The home is read-only. Ray's processes inherit the variable.
+            os.environ["RAY_AUTH_TOKEN"] = token
+
+
+def _private_tmpdir() -> str:
+    """Ray opens its own folders to everyone, and they hold what tasks print and the blocks that it spills."""
+    name = f"ray-{os.getuid()}"
+    path = os.path.abspath(os.path.join(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", name))
+    if len(os.fsencode(path)) > _LONGEST_TMPDIR:
+        path = f"/tmp/{name}"
+    return own_temporary_folder(path, "RAY_TMPDIR").path
 
 
 def _start_embedded() -> None:
@@ -180,9 +195,8 @@ def _start_embedded() -> None:
     # Under torchrun each rank starts its own, so they share out the cores.
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     cpus = max(1, (os.cpu_count() or 1) // ranks) if ranks > 1 else None
-    too_long = len(os.fsencode(os.environ.get("RAY_TMPDIR", os.environ.get("TMPDIR", "")))) > _LONGEST_TMPDIR
     with (
-        _environment(_EMBEDDED | ({"RAY_TMPDIR": "/tmp"} if too_long else {})),
+        _environment(_EMBEDDED | {"RAY_TMPDIR": _private_tmpdir()}),
         internals.on_loopback(),
         internals.without_uv_upload(),
         internals.without_dashboard() as left_out,

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -82,6 +84,27 @@ def started_cluster() -> str | None:
     return read_ray_address() or None
 
 
+def _job_entry(name: str) -> str:
+    """Ray deletes the entries of a job's remote functions when the job ends, and so one that is named like them."""
+    import ray
+
+    return f"RemoteFunction:{ray.get_runtime_context().get_job_id()}:raydata_loaders:{name}"
+
+
+def put_for_job(name: str, value: bytes) -> None:
+    """Keep `value` in the head node's memory until this job ends. `ray.put` cannot be called from within a pickle.
+
+    Fallback: `get_for_job` finds nothing, and tasks use the keys of their own node.
+    """
+    if table := _holder("ray.experimental.internal_kv", None, "_internal_kv_put"):
+        table._internal_kv_put(_job_entry(name), value, namespace="fun")
+
+
+def get_for_job(name: str) -> bytes | None:
+    table = _holder("ray.experimental.internal_kv", None, "_internal_kv_get")
+    return table and table._internal_kv_get(_job_entry(name), namespace="fun")
+
+
 def with_own_context(dataset: Any) -> Any | None:
     """A copy of the Dataset whose settings can be changed. Every Dataset that derives from one shares its context.
 
@@ -100,3 +123,84 @@ def lend_statistics(written: Any, dataset: Any) -> None:
     """
     if hasattr(dataset, "_write_ds"):
         dataset._write_ds = written._write_ds
+
+
+def datasources(dataset: Any) -> list[Any]:
+    """Those that an execution of the Dataset would read. Only its logical plan knows them.
+
+    Fallback: none, so the Dataset is taken for one of Ray's own.
+    """
+    try:
+        operators = list(dataset._logical_plan.dag.post_order_iter())
+    except AttributeError:
+        return []
+    found = (getattr(each, "datasource", None) or getattr(each, "_datasource", None) for each in operators)
+    return [source for source in found if source is not None]
+
+
+def wrap_dataset_method(name: str, wrap: Callable[[Any], Any]) -> None:
+    """Every operator returns a plain Dataset, so a subclass would lose its methods at the first `map_batches`.
+
+    Fallback: Ray has no such method, and there is nothing to wrap.
+    """
+    if dataset := _holder("ray.data", "Dataset", name):
+        setattr(dataset, name, wrap(getattr(dataset, name)))
+
+
+def operators(dataset: Any) -> list[Any] | None:
+    """The Dataset's logical plan, from its last operator back to its source, or to an operator with several inputs.
+
+    Fallback: None, and the caller says that this version of Ray must run the Dataset itself.
+    """
+    try:
+        chain = [dataset._logical_plan.dag]
+        while len(chain[-1].input_dependencies) == 1:
+            chain += chain[-1].input_dependencies
+    except AttributeError:
+        return None
+    return chain
+
+
+def argument(operator: Any, name: str) -> Any:
+    """What a logical operator or an expression was given. Older versions of Ray put an underscore before each name."""
+    return getattr(operator, name, None) or getattr(operator, f"_{name}", None)
+
+
+def shuffle_seed(operator: Any) -> int | None:
+    return operator.seed_config.seed if hasattr(operator, "seed_config") else operator._seed
+
+
+def dropped_columns(fn: Any) -> list[str] | None:
+    """If `fn` is what `drop_columns` hands to `map_batches`, its columns. Fallback: it runs as a user's function."""
+    if getattr(fn, "__qualname__", "") != "Dataset.drop_columns.<locals>.drop_columns":
+        return None
+    names = inspect.getclosurevars(fn).nonlocals.get("cols")
+    return [names] if isinstance(names, str) else names
+
+
+def project(table: Any, expressions: list[Any]) -> Any:
+    """What `with_column` and its like make of an Arrow table."""
+    from ray.data._internal.planner.plan_expression.expression_evaluator import eval_projection
+
+    return eval_projection(expressions, table)
+
+
+def _local_of_caller(function: str, name: str) -> Any:
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == function)
+    return next((frame.f_locals.get(name) for frame in frames), None)
+
+
+def datasets_of_fit() -> dict[str, Any]:
+    """Those of the trainer whose `fit` is copying its DataConfig. Ray shows them to that only after workers started.
+
+    Fallback: none, and a Dataset is refused when the first worker asks for its shard.
+    """
+    return getattr(_local_of_caller("_create_default_callbacks", "self"), "datasets", {})
+
+
+def shard_has_state() -> bool:
+    """Whether the `configure` that is running serves `get_dataset_shard(state_dict=)`. Ray does not hand that on.
+
+    Fallback: False, and Ray logs that it ignores the state.
+    """
+    return bool(getattr(_local_of_caller("_create_dataset_iterators", "dataset_info"), "state_dict", None))

@@ -5,17 +5,38 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import ray
-from ray import cloudpickle
 
 from raydata_loaders.errors import LoaderError
+from raydata_loaders.runtime.ray import sending
 from raydata_loaders.runtime.ray.slot import open_slot
 
 _SHARED_BYTES = 1 << 20  # A copy of anything smaller for each rank costs less than finding the other ranks' copy.
 _PATIENCE_SECONDS = 20
+
+
+def _key(pickled: np.ndarray) -> str:
+    return hashlib.sha256(pickled.data).hexdigest()
+
+
+@contextlib.contextmanager
+def pickling() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise LoaderError(
+            f"The loader cannot be sent to Ray tasks ({error}). Make its source, dataset and functions picklable, "
+            'as by leaving open files out in __getstate__, or pass engine="inline".'
+        ) from error
+
+
+def packed(value: Any) -> np.ndarray:
+    with pickling():
+        return np.frombuffer(sending.dumps(value), np.uint8)  # Ray hands an array to each task without copying it.
 
 
 class Shipment:
@@ -23,21 +44,11 @@ class Shipment:
 
     def __init__(self, value: Any, ranks: int) -> None:
         self._value = value
-        pickled = self._pickle()
+        pickled = packed(value)
+        self.key = _key(pickled)
         self.ref: Any = self._find(pickled) if ranks > 1 and len(pickled) >= _SHARED_BYTES else None
         self.borrowed = self.ref is not None
         self.ref = self.ref or ray.put(pickled)
-
-    def _pickle(self) -> np.ndarray:
-        try:
-            pickled = cloudpickle.dumps(self._value)
-        except Exception as error:
-            raise LoaderError(
-                f"The loader cannot be sent to Ray tasks ({error}). Make its source and its map_batches functions "
-                'picklable, or pass engine="inline".'
-            ) from error
-        self.key = hashlib.sha256(pickled).hexdigest()
-        return np.frombuffer(pickled, np.uint8)  # Ray hands an array to each task without copying it.
 
     def _find(self, pickled: np.ndarray) -> Any | None:
         """The first rank to come puts it, and the others wait for that."""
@@ -52,7 +63,14 @@ class Shipment:
                 time.sleep(0.05)
         return None
 
+    def outdated(self) -> bool:
+        """Whether the value has changed since it was put."""
+        return _key(packed(self._value)) != self.key
+
     def put_own(self) -> None:
         """An object is lost with the process that put it, and the first rank may end before this one."""
         if self.borrowed:
-            self.ref, self.borrowed = ray.put(self._pickle()), False
+            pickled = packed(self._value)
+            self.key = _key(pickled)
+            self.ref = ray.put(pickled)
+            self.borrowed = False

@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-_NAMESPACE = "raydata_loaders"
+NAMESPACE = "raydata_loaders"
 
 
 class _Slot:
@@ -30,12 +30,12 @@ def open_slot(name: str) -> Any:
     """The actor of that name, made if need be. It ends when the process that made it drops this handle."""
     actor: Any = ray.remote(_Slot)
     return actor.options(
-        name=name, namespace=_NAMESPACE, get_if_exists=True, num_cpus=0, scheduling_strategy="DEFAULT"
+        name=name, namespace=NAMESPACE, get_if_exists=True, num_cpus=0, scheduling_strategy="DEFAULT"
     ).remote()
 
 
 def find_slot(name: str) -> Any | None:
     try:
-        return ray.get_actor(name, _NAMESPACE)
+        return ray.get_actor(name, NAMESPACE)
     except ValueError:
         return None

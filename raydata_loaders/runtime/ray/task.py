@@ -13,20 +13,26 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from ray.exceptions import OutOfMemoryError, RayError, RuntimeEnvSetupError, WorkerCrashedError
 
+from raydata_loaders.errors import LoaderError
+from raydata_loaders.files.outages import waiting_at_most
 from raydata_loaders.runtime.failure import Failure
+from raydata_loaders.runtime.pool import Crash
+from raydata_loaders.runtime.ray import sending
 from raydata_loaders.runtime.ray.slot import find_slot
 
 HEARTBEAT = "heartbeat"
 _BEAT_SECONDS = 2
 _IMPORT_SECONDS = 0.1
 _KEPT = 4
+_OUTAGE_SECONDS = 6  # The pool waits for the rest: it can tell the user, and takes no task for hung meanwhile.
 
 _unpickled: dict[str, Any] = {}  # The most recently used is last.
 
 
 def _shared(key: str, pickled: np.ndarray) -> Any:
-    _unpickled[key] = _unpickled.pop(key) if key in _unpickled else pickle.loads(pickled.data)
+    _unpickled[key] = _unpickled.pop(key) if key in _unpickled else sending.loads(pickled.data)
     if len(_unpickled) > _KEPT:
         del _unpickled[next(iter(_unpickled))]
     return _unpickled[key]
@@ -70,12 +76,21 @@ def _interruptible_outside_imports() -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def load_data(key: str, pickled: np.ndarray, task: bytes) -> tuple[Any, float]:
+def load_data(key: str, pickled: np.ndarray, task: bytes, *more: Any) -> tuple[Any, float]:
     """The task's result or `Failure`, and its seconds. Ray's dashboard shows this function's name."""
     began = time.perf_counter()
     try:
-        with _interruptible_outside_imports(), _beating():
-            result = pickle.loads(task)(_shared(key, pickled))
+        with _interruptible_outside_imports(), _beating(), waiting_at_most(_OUTAGE_SECONDS):
+            shared = _shared(key, pickled)  # First, as it brings the sender's import path.
+            result = pickle.loads(task)(shared, *more)
     except Exception as error:
         result = Failure(error)
     return result, time.perf_counter() - began
+
+
+def explained(error: RayError) -> Exception:
+    """What it means that Ray has `error` in place of a task's result."""
+    if isinstance(error, RuntimeEnvSetupError):
+        return LoaderError(f"The data tasks' runtime_env cannot be set up. Ray says: {error}")
+    reason = str(error).strip() or type(error).__name__
+    return Crash(reason.splitlines()[-1], isinstance(error, WorkerCrashedError | OutOfMemoryError))
