@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from raydata_loaders.index.scanner import Call, Runner
 from raydata_loaders.options import Options
 from raydata_loaders.runtime.engines import workers_for
 from raydata_loaders.runtime.pool import Pool, Room, Task
-from raydata_loaders.scan.scanner import Call, Runner
 
 _QUIET_SECONDS = 2  # Starting Ray's workers takes about this long, so a small scan shows no bar.
 
@@ -37,16 +37,23 @@ class _Calls:
         return max(1.0, self._calls[start].cost)
 
 
+def progress(label: str, total: int, unit: str, **more: Any) -> Any:
+    """A bar with the time left."""
+    from tqdm import tqdm
+
+    seconds = 0.1 if sys.stderr.isatty() else 10  # A log gets a line for each update.
+    return tqdm(desc=label, total=total, unit=unit, delay=_QUIET_SECONDS, mininterval=seconds, miniters=1, **more)
+
+
 @contextlib.contextmanager
 def runner(options: Options) -> Iterator[Runner]:
     """A `Runner` on the options' engine. On exit it cancels the calls whose results were not taken."""
-    from tqdm import tqdm
-
     with contextlib.ExitStack() as pools:
 
         def run(label: str, calls: Sequence[Call], shared: Any = None) -> Iterator[Any]:
+            if not calls:  # Workers would start Ray.
+                return
             pool = pools.enter_context(contextlib.closing(Pool(workers_for(options, shared), _Calls(calls))))
-            seconds = 0.1 if sys.stderr.isatty() else 10  # A log gets a line for each update.
-            yield from tqdm(pool, label, len(calls), unit="task", delay=_QUIET_SECONDS, mininterval=seconds, miniters=1)
+            yield from progress(label, len(calls), "task", iterable=pool)
 
         yield run

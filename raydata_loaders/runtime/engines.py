@@ -6,9 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.options import Options
 from raydata_loaders.runtime.pool import Room, Stall, Task, Workers
-from raydata_loaders.runtime.ray import cluster
+from raydata_loaders.runtime.ray import cluster, keyring
+
+keyring.register()
 
 
 class Inline:
@@ -19,6 +22,9 @@ class Inline:
 
     def room(self) -> Room:
         return Room(1, 1, sys.maxsize)
+
+    def outdated(self) -> bool:
+        return False
 
     def reserve(self, share: float) -> None:
         pass
@@ -57,3 +63,12 @@ def workers_for(options: Options, shared: Any, ranks: int = 1) -> Workers:
     from raydata_loaders.runtime.ray.workers import RayWorkers
 
     return RayWorkers(shared, options.ray_remote_args or {}, ranks, options.prefetch)
+
+
+def workers_of(maker: BlockMaker, ranks: int) -> Workers:
+    """Those that make a loader's blocks, with a pool of actors for each of its stages."""
+    if not (maker.stages and on_ray(maker.batches.options)):
+        return workers_for(maker.batches.options, maker, ranks)
+    from raydata_loaders.runtime.ray.stages import StagedWorkers
+
+    return StagedWorkers(maker, ranks)

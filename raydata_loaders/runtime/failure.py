@@ -30,6 +30,8 @@ class Failure:
     def __getstate__(self) -> dict[str, Any]:
         from ray import cloudpickle
 
+        if self._trace:  # It is being passed on.
+            return vars(self)
         error = self._error
         trace = "".join(traceback.format_exception(error))
         # Many exceptions cannot be unpickled, because their constructor wants more than `args`.

@@ -9,6 +9,7 @@ from typing import Any
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.groups import Group
 from raydata_loaders.options import whole
+from raydata_loaders.runtime import accelerate, lightning
 
 
 def _train_context() -> Any:
@@ -23,6 +24,8 @@ def _train_context() -> Any:
 
 
 def _from_library() -> tuple[int, int] | None:
+    if place := lightning.data_parallel_rank() or accelerate.data_parallel_rank():
+        return place
     if context := _train_context():
         return context.get_world_rank(), context.get_world_size()
     distributed = sys.modules.get("torch.distributed")
@@ -41,7 +44,7 @@ def _from_environment() -> tuple[int, int] | None:
 
 
 def find_rank(rank: int | None, world_size: int | None, group: Group | None) -> tuple[int, int]:
-    """The arguments, or else from the group, Ray Train, torch.distributed, or RANK and WORLD_SIZE."""
+    """The arguments, or else from the group, the running library, or RANK and WORLD_SIZE."""
     if world_size == 1 and rank is None:
         rank = 0
     if rank is None or world_size is None:
@@ -62,6 +65,19 @@ def find_world_size(group: Group | None) -> int:
     if not group and size.isdigit() and "RANK" not in os.environ and _from_library() is None:
         return whole("WORLD_SIZE", int(size))
     return find_rank(None, None, group)[1]
+
+
+def refuse_dataloader_worker() -> None:
+    data = sys.modules.get("torch.utils.data")
+    if data and data.get_worker_info():
+        raise LoaderError(
+            "This loader is iterated in a DataLoader's worker. Each worker would give every sample, and the position "
+            "would never move. Iterate the loader itself, which has its own workers, or pass num_workers=0."
+        )
+
+
+def under_ray_train() -> bool:
+    return bool(_train_context())
 
 
 def find_device(device: Any) -> Any:

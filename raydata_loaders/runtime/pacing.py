@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.maker import BlockMaker
-from raydata_loaders.errors import StorageError
-from raydata_loaders.plan.ranks import Schedule, Steps
+from raydata_loaders.errors import Outage, StorageError
+from raydata_loaders.plan.ranks import Schedule
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Room, Task
 
@@ -36,6 +36,8 @@ class Aim(NamedTuple):
 
 # Ray spends some milliseconds on a task, however small. Larger blocks fall out of the CPU's cache.
 ON_RAY = Aim(0.25, 24 << 20, least_seconds=0.04)
+# An actor, and so its GPU, is idle for some milliseconds between two tasks.
+WITH_STAGES = Aim(0.5, 24 << 20, least_seconds=0.04)
 INLINE = Aim(0.05, 24 << 20)
 # A task waits at least one round trip, and then for its slowest request.
 OVER_THE_NETWORK = Aim(0.5, 28 << 20)
@@ -43,25 +45,28 @@ _MOST_STEPS = 8192
 _JUDGED_BLOCKS = 4
 
 
-def make_until_error(maker: BlockMaker, steps: Steps) -> list[Block | Failure]:
-    """Blocks for `steps`. If a batch fails, those before it come first, whatever the task's size."""
+def make_until_error(make: Callable[[slice], Block], start: int, stop: int) -> list[Block | Failure]:
+    """Blocks for those steps of a task. If a batch fails, those before it come first, whatever the task's size."""
     try:
-        return [maker.make(steps)]
+        return [make(slice(start, stop))]
+    except Outage:
+        raise
     except Exception as error:
         failure = Failure(error)
-        if len(steps.ks) == 1 or isinstance(error, StorageError):
+        if stop - start == 1 or isinstance(error, StorageError):
             return [failure]
         smaller_is_enough = isinstance(error, MemoryError)
-    half = len(steps.ks) // 2
-    blocks = make_until_error(maker, steps.at(slice(half)))
+    half = (start + stop) // 2
+    blocks = make_until_error(make, start, half)
     if not isinstance(blocks[-1], Failure):
-        blocks += make_until_error(maker, steps.at(slice(half, None)))
+        blocks += make_until_error(make, half, stop)
     # An error that does not come again is still an error.
     return blocks if smaller_is_enough or isinstance(blocks[-1], Failure) else [failure]
 
 
 def _run_steps(schedule: Schedule, start: int, stop: int, maker: BlockMaker) -> list[Block | Failure]:
-    return make_until_error(maker, schedule.steps(start, stop))
+    steps = schedule.steps(start, stop, maker.batches.count_rows)
+    return make_until_error(lambda span: maker.make(steps.at(span)), 0, stop - start)
 
 
 class Pacer:
@@ -77,11 +82,12 @@ class Pacer:
     def measure(self, block: Block) -> None:
         # A worker's first block includes its imports, so a much cheaper one overrules the past.
         steps = len(block)
-        if 2 * block.seconds * self._steps < self._seconds * steps:
-            self._seconds = self._steps * block.seconds / steps
+        seconds = block.seconds + block.stage_seconds
+        if 2 * seconds * self._steps < self._seconds * steps:
+            self._seconds = self._steps * seconds / steps
         self._steps = self._steps / 2 + steps
-        self._seconds = self._seconds / 2 + block.seconds
-        self._bytes = self._bytes / 2 + block.nbytes
+        self._seconds = self._seconds / 2 + seconds
+        self._bytes = self._bytes / 2 + block.nbytes + block.earlier_bytes
         self._blocks += 1
         self._remote = block.traffic.requests > 0
         if not block.first:
@@ -103,6 +109,8 @@ class Pacer:
     def _horizon(self, done: int) -> int:
         """How far to work ahead. A run of one epoch wastes a tenth at most, and a run of many looks further."""
         schedule = self._schedule
+        if self._aim is INLINE and not schedule.repeat:  # The user may change their objects before the next epoch.
+            return done + ((schedule.first_steps - done) % schedule.epoch_steps or schedule.epoch_steps)
         if done < schedule.first_steps:
             return schedule.first_steps + schedule.epoch_steps // 10
         finished = 1 + (done - schedule.first_steps) // schedule.epoch_steps
@@ -126,7 +134,8 @@ class Pacer:
         return functools.partial(_run_steps, self._schedule, start, stop)
 
     def files(self, start: int, stop: int) -> Sequence[str]:
-        return self._maker.batches.files(self._schedule.steps(start, stop))
+        batches = self._maker.batches
+        return batches.files(self._schedule.steps(start, stop, batches.count_rows))
 
     def cost(self, start: int) -> float:
         return 1.0

@@ -1,4 +1,4 @@
-"""Running work as tasks: a bounded number ahead, with results in order, through crashes and hangs.
+"""Running work as tasks: a bounded number ahead, with results in order, through crashes, hangs and outages.
 
 The pool has no thread. It submits when its caller asks for a result, and is idle otherwise.
 """
@@ -6,7 +6,6 @@ The pool has no thread. It submits when its caller asks for a result, and is idl
 from __future__ import annotations
 
 import enum
-import functools
 import itertools
 import time
 import warnings
@@ -15,7 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, Outage, some
+from raydata_loaders.files.outages import Wait
 
 _PIECES = 8  # A task that crashes twice is cut into this many, to find the unit that crashes.
 _CRASHES_TO_BLAME = 4
@@ -71,6 +71,9 @@ class Workers(Protocol):
 
     def room(self) -> Room: ...
 
+    def outdated(self) -> bool:
+        """Whether the shared value has changed since the tasks got their copy."""
+
     def reserve(self, share: float) -> None:
         """From now on a task needs this share of a CPU, as it waits for the network in the rest of its time."""
 
@@ -102,17 +105,37 @@ class _Flight:
     crashes: int = 0
     lone_crashes: int = 0  # in a row, with its `witness` unharmed
     witness: Any = None
+    outage: Wait | None = None
 
 
-def _stand_by(seconds: float, shared: Any) -> None:
-    time.sleep(seconds)
+@dataclass(frozen=True)
+class StandBy:
+    """The idle task of a witness."""
+
+    seconds: float
+
+    def __call__(self, shared: Any) -> None:
+        time.sleep(self.seconds)
+
+
+@dataclass(frozen=True)
+class Followed:
+    """A task whose blocks go to `then`, with the shared value, after any stages. So they need not reach the driver."""
+
+    first: Task
+    then: Callable[[Any, Any], Any]
+
+    def __call__(self, shared: Any) -> Any:
+        return self.then(self.first(shared), shared)
 
 
 class Pool:
-    def __init__(self, workers: Workers, work: Work, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, workers: Workers, work: Work, clock: Callable[[], float] = time.monotonic, start: int = 0
+    ) -> None:
         self._workers, self._work, self._clock = workers, work, clock
         self._flights: deque[_Flight] = deque()
-        self._done = 0
+        self._done = start
         self._slowest: float | None = None
         self.recoveries = 0
 
@@ -129,11 +152,16 @@ class Pool:
             except Crash as crash:
                 self._recover(flight, handle, crash, self._clock() - began)
                 continue
+            except Outage as outage:
+                self._wait_out(flight, outage, began)
+                continue
             flight.tries.remove(handle)
             if not flight.tries:
                 self._note_peer(max(seconds, self._clock() - began) / self._work.cost(flight.start))
             self._cancel(flight, force=True)
             self._done = self._flights.popleft().stop
+            if flight.outage:  # The others ran into it too, and would else be tried again one at a time.
+                self._resubmit(finished_too=True)
             return result
         raise StopIteration
 
@@ -191,9 +219,9 @@ class Pool:
                 self._try_elsewhere(flight, now - since)
         return handle
 
-    def _resubmit(self) -> None:
+    def _resubmit(self, finished_too: bool = False) -> None:
         for flight in self._flights:
-            if self._workers.finished(flight.tries, 0) is None:
+            if finished_too or self._workers.finished(flight.tries, 0) is None:
                 self._cancel(flight)
                 flight.tries, flight.witness = [self._submit(flight.start, flight.stop)], None
 
@@ -209,6 +237,13 @@ class Pool:
         if again:
             self.recoveries += 1
             flight.tries.append(self._submit(flight.start, flight.stop, urgent=True))
+
+    def _wait_out(self, flight: _Flight, outage: Outage, began: float) -> None:
+        """A task that was run ahead may tell of an outage that is over, so the wait counts from when it was needed."""
+        flight.outage = flight.outage or Wait(began, self._clock)
+        flight.outage.go_on(outage)
+        self._cancel(flight)
+        flight.tries, flight.witness = [self._submit(flight.start, flight.stop, urgent=True)], None
 
     # Crashes
 
@@ -240,7 +275,7 @@ class Pool:
             ) from crash
         flight.tries, flight.witness = [self._submit(flight.start, flight.stop)], None
         if crash.suspect and units == 1:
-            flight.witness = self._workers.submit(functools.partial(_stand_by, 1 + min(lived, 10)), urgent=True)
+            flight.witness = self._workers.submit(StandBy(1 + min(lived, 10)), urgent=True)
 
     def _unharmed(self, witness: Any) -> bool:
         if witness is None or self._workers.finished([witness], _LATE_SECONDS) is None:

@@ -11,8 +11,8 @@ from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.notices import warn
 from raydata_loaders.plan.ranks import Schedule
-from raydata_loaders.runtime import pacing
-from raydata_loaders.runtime.engines import on_ray, workers_for
+from raydata_loaders.runtime import launch, pacing
+from raydata_loaders.runtime.engines import Inline, on_ray, workers_of
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Pool
 from raydata_loaders.runtime.ray import cluster
@@ -36,14 +36,14 @@ class Stream:
 
     def __init__(self, maker: BlockMaker, schedule: Schedule, delivery: Delivery) -> None:
         self._batches, self._schedule, self._delivery = maker.batches, schedule, delivery
+        self._maker = maker
         self._step = self._blocks_taken = 0
         self._asked_at: float | None = None
         options = maker.batches.options
         self._on_ray = on_ray(options)
-        self._pacer = pacing.Pacer(
-            maker, schedule, pacing.ON_RAY if self._on_ray else pacing.INLINE, maker.batches.datasets
-        )
-        self._workers = workers_for(options, maker, schedule.world_size)
+        aim = pacing.WITH_STAGES if maker.stages else pacing.ON_RAY
+        self._pacer = pacing.Pacer(maker, schedule, aim if self._on_ray else pacing.INLINE, maker.batches.datasets)
+        self._workers = workers_of(maker, schedule.world_size)
         self._pool = Pool(self._workers, self._pacer)
         self._began, self._waited = time.perf_counter(), 0.0
         self._session = cluster.session()
@@ -63,13 +63,26 @@ class Stream:
             and all(
                 getattr(schedule, name) == getattr(self._schedule, name) for name in ("rank", "world_size", "repeat")
             )
+            and not self._workers.outdated()
         )
 
     def pause(self) -> None:
         """The time until the next batch, between two iterations, is no part of a training step."""
         self._asked_at = None
 
+    def _go_on_inline(self) -> None:
+        """In a forked child, whose tasks and blocks are still the parent's."""
+        cluster.keep_for_good(vars(self).copy())
+        self._on_ray = False
+        self._workers = Inline(self._maker)
+        self._pool = Pool(self._workers, self._pacer, start=self._step)
+        self._blocks = []
+        self._tensors = iter(())
+
     def next(self, tally: Tally) -> dict[str, Any]:
+        launch.refuse_dataloader_worker()
+        if self._on_ray and cluster.forked():
+            self._go_on_inline()
         now, waited = time.perf_counter(), tally.waited
         if self._asked_at is not None:
             tally.steady.trained += now - self._asked_at
@@ -114,7 +127,7 @@ class Stream:
         elapsed = time.perf_counter() - self._began
         if not tally.advised and tally.traffic.requests > _ADVICE_REQUESTS and self._waited > elapsed / 4:
             tally.advised = True
-            if run := self._batches.helpful_run():
+            if self._batches.summary(0, 1)["access"] == "ranged" and (run := self._batches.helpful_run()):
                 warn(
                     f"Training waits for requests: {tally.traffic.requests:,} so far, of "
                     f"{tally.traffic.bytes // tally.traffic.requests:,} bytes each. shuffle_run={run} fetches {run} "

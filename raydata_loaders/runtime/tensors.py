@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
+from raydata_loaders.arrays import NO_LABEL, Coding, Column, widen
 from raydata_loaders.batches.blocks import Block, Stack
-from raydata_loaders.columns import NO_LABEL, Coding, Column, widen
+from raydata_loaders.batches.maps import Map
+from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.notices import warn
 
 _OWN_BYTES = 1 << 16
@@ -49,7 +52,7 @@ class Delivery:
             warn("pin_memory=True does nothing here, as there is no accelerator that takes pinned memory.")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Delivery) and vars(self) == vars(other)
+        return type(other) is type(self) and vars(self) == vars(other)
 
     def _tensors(self, column: Column, edges: list[int], first: int, own: bool) -> list[torch.Tensor]:
         """The column's batches between `edges`. No two share a tensor's storage, or its version counter."""
@@ -96,3 +99,36 @@ class Delivery:
         """It keeps no batch that it has handed out, so the next can reuse memory that is still in the CPU's cache."""
         stacks = [self._stack(stack) for stack in block.stacks]
         return stacks[0] if len(stacks) == 1 else (next(stacks[number]) for number in block.order.tolist())
+
+
+class Casting(Delivery):
+    """With Ray's `dtypes`: one for each of some keys, or one for all but `id` and `valid`."""
+
+    def __init__(self, device: Any, pin_memory: bool, dtypes: torch.dtype | Mapping[str, torch.dtype]) -> None:
+        super().__init__(device, pin_memory)
+        self.dtypes = dtypes
+
+    def batches(self, block: Block) -> Iterator[dict[str, torch.Tensor]]:
+        for batch in super().batches(block):
+            dtypes = self.dtypes
+            if not isinstance(dtypes, Mapping):
+                dtypes = dict.fromkeys(batch.keys() - {"id", "valid"}, dtypes)
+            if unknown := dtypes.keys() - batch.keys():
+                raise LoaderError(f"dtypes names {some(sorted(unknown))}, and a batch has {some(list(batch))}.")
+            yield batch | {name: batch[name].to(dtype) for name, dtype in dtypes.items()}
+
+
+class Collated(Delivery):
+    """Whatever a `collate_fn` makes of each batch of a ragged block. As in Ray, it runs in the trainer."""
+
+    def __init__(self, device: Any, pin_memory: bool, collate: Map, seed: int) -> None:
+        super().__init__(device, pin_memory)
+        self.collate, self.seed = collate, seed
+
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        return (tensor.pin_memory() if self.pin and tensor.is_cpu else tensor).to(self.device, non_blocking=self.pin)
+
+    def batches(self, block: Block) -> Iterator[Any]:
+        for batch in (batch for draft in block.drafts for batch in draft.batches()):
+            (done,) = self.collate.apply([batch.own_rows()], self.seed, -1)
+            yield tree_map_only(torch.Tensor, self._moved, done.columns["batch"])

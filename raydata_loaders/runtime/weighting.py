@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     import torch
 
 
-def valid_mean(losses: torch.Tensor, valid: torch.Tensor, group: Any = None) -> torch.Tensor:
+def valid_mean(losses: torch.Tensor, valid: torch.Tensor, *, group: Any = None) -> torch.Tensor:
     """The loss to call `backward` on, so that DDP steps on the mean over the valid rows of all ranks.
 
         valid_mean(cross_entropy(logits, labels, reduction="none"), batch["valid"]).backward()

@@ -5,6 +5,7 @@ import torch
 import raydata_loaders as rl
 from tests import inputs
 from tests.integrations import ranks
+from tests.streams import ids
 
 
 def parts(folder, batch_size):
@@ -53,3 +54,52 @@ def launches(folder):
 @pytest.mark.cluster
 def test_two_ranks_resumed_on_three_end_at_the_weights_of_one_process(tmp_path):
     ranks.run_apart(launches, tmp_path)
+
+
+def accumulate():
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4)
+    model = torch.nn.Embedding.from_pretrained(torch.zeros(18, 1), freeze=False)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1))
+    loader = rl.table_loader({"x": list(range(18))}, 1, engine="inline")
+    for epoch in (1, 2):
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(-12 * model(batch["x"]).sum())
+                optimizer.step()
+                optimizer.zero_grad()
+        assert accelerator.unwrap_model(model).weight.flatten().tolist() == [epoch] * 18
+    assert not accelerator.gradient_state.in_dataloader
+
+
+def gather_metrics():
+    """The last step has uneven slices at 16 samples, and a filler at 14."""
+    accelerator = accelerate.Accelerator(cpu=True)
+    for count in (16, 14):
+        tensors, objects = [], []
+        for batch in rl.table_loader({"x": list(range(count))}, 4, shuffle=False, engine="inline"):
+            tensors += accelerator.gather_for_metrics({"x": batch["x"][:, None]})["x"].flatten().tolist()
+            objects += accelerator.gather_for_metrics([str(int(x)) for x in batch["x"]])
+            with pytest.raises(rl.LoaderError, match="pad_across_processes"):
+                accelerator.gather_for_metrics(torch.zeros(1, 1 + accelerator.process_index))
+        assert tensors == list(range(count)) == list(map(int, objects))
+    assert accelerator.gather_for_metrics(torch.ones(2)).tolist() == [1] * 6
+
+
+def share_batches_within_a_replica():
+    accelerator = accelerate.Accelerator(cpu=True)
+    # Accelerate makes no mesh on CPUs.
+    accelerator.state.parallelism_config = accelerate.ParallelismConfig(dp_replicate_size=1, dp_shard_size=2, tp_size=2)
+    loader = rl.table_loader({"x": list(range(8))}, 2, shuffle=False, engine="inline")
+    expected = [[0, 1, 4, 5], [2, 3, 6, 7]][accelerator.process_index // 2]
+    assert len(loader) == 2 and ids(loader) == expected
+
+
+def as_a_prepared_dataloader(_):
+    ranks.launch(3, accumulate)
+    ranks.launch(3, gather_metrics)
+    ranks.launch(4, share_batches_within_a_replica)
+
+
+@pytest.mark.cluster
+def test_accumulation_metrics_and_replicas_are_those_of_a_prepared_dataloader(tmp_path):
+    ranks.run_apart(as_a_prepared_dataloader, tmp_path)

@@ -1,3 +1,6 @@
+import contextlib
+import itertools
+
 import lightning
 import pytest
 import torch
@@ -5,7 +8,7 @@ import torch
 import raydata_loaders as rl
 from tests import inputs
 from tests.integrations import ranks
-from tests.streams import ids
+from tests.streams import assert_same, ids
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -119,6 +122,105 @@ def test_a_run_that_max_steps_ended_goes_on_inside_its_epoch(tmp_path):
         assert flat(model.seen) == order(loader)[36:]
 
 
+class Interrupted(Scheduled):
+    """At its batch `at`, it raises or asks to stop as `max_time` does. `stepped` has what reached the weights."""
+
+    def __init__(self, at=None, how=None):
+        super().__init__()
+        self.at, self.how, self.stepped = at, how, []
+
+    def on_before_batch_transfer(self, batch, _):
+        if self.training and len(self.seen) == self.at and self.how == "transfer":
+            raise MemoryError
+        return batch
+
+    def training_step(self, batch, at):
+        if len(self.seen) == self.at and self.how == "step":
+            raise MemoryError
+        self.trainer.should_stop = len(self.seen) == self.at
+        return super().training_step(batch, at)
+
+    def on_before_optimizer_step(self, _):
+        self.stepped = flat(self.seen)
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+@pytest.mark.parametrize("how", ["step", "transfer", "stop"])
+def test_a_run_that_raised_or_was_stopped_trains_on_each_sample_once(how, accumulation, tmp_path):
+    loader = windows(tmp_path, 4)
+    options = {"max_epochs": 2, "accumulate_grad_batches": accumulation, "num_sanity_val_steps": 0}
+    for at in (3, 4, 7, 11) if how == "transfer" else (3, 4, 6, 7, 11, 13):
+        first = trainer(tmp_path / str(at), save={"save_on_exception": True, "save_last": True}, **options)
+        with contextlib.suppress(MemoryError):
+            first.fit(before := Interrupted(at, how), loader.with_options(), loader)
+        path = tmp_path / str(at) / "last.ckpt"
+        resumed = trainer(tmp_path / "again", **options)
+        resumed.fit(after := Interrupted(), loader.with_options(), loader, ckpt_path=path)
+        assert before.stepped + after.stepped == order(loader, 2), at
+        assert resumed.optimizers[0].param_groups[0]["lr"] == 0.1 / 4, at
+        assert (before.validated + after.validated)[-56:] == 2 * order(loader, 1), at
+
+
+def test_a_stop_in_the_last_epoch_resumes_where_lightning_sets_up_the_data_late(tmp_path):
+    class Late(Interrupted):
+        configure_optimizers = Recorder.configure_optimizers
+
+    loader = windows(tmp_path, 4)
+    trainer(tmp_path, max_epochs=1).fit(Late(2, "stop"), loader)
+    trainer(tmp_path / "again", max_epochs=1).fit(model := Late(), loader, ckpt_path=tmp_path / "step=3.ckpt")
+    assert flat(model.seen) == order(loader, 1)[12:]
+
+
+def test_a_new_run_starts_at_the_top_after_a_search_for_the_rate_or_a_break(tmp_path):
+    loader, model = windows(tmp_path, 4), Recorder()
+    list(itertools.islice(loader, 3))
+    trainer(tmp_path, max_epochs=1).fit(model, loader)
+    assert flat(model.seen) == order(loader, 1)
+    fitter, model = trainer(tmp_path, max_epochs=2, default_root_dir=tmp_path), Recorder()
+    lightning.pytorch.tuner.Tuner(fitter).lr_find(model, loader, num_training=4, update_attr=False)
+    model.seen.clear()
+    fitter.fit(model, loader)
+    assert flat(model.seen) == order(loader, 2)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_every_validation_has_the_same_crops_and_leaves_training_alone(shuffle, tmp_path):
+    class Keeper(Recorder):
+        def validation_step(self, batch, _):
+            self.validated.append(batch)
+
+    loader = windows(tmp_path, 7, shuffle=shuffle)
+    trainer(tmp_path, val_check_interval=2, limit_val_batches=3).fit(model := Keeper(), loader, loader)
+    first = [loader.batch(k) for k in range(3)]
+    assert_same(model.validated, first[:2] + 6 * first)
+    assert flat(model.seen) == order(loader)
+
+
+def test_overfit_batches_are_the_same_in_every_epoch(tmp_path):
+    loader = windows(tmp_path, 4)
+    trainer(tmp_path, overfit_batches=2).fit(model := Recorder(), loader)
+    assert flat(model.seen) == 3 * order(loader)[:8]
+
+
+@pytest.mark.parametrize("mode", ["max_size_cycle", "max_size", "min_size"])
+def test_each_of_several_loaders_resumes_where_it_stood(mode, tmp_path):
+    class Two(Recorder):
+        def training_step(self, batch, _):
+            self.seen.append([each and each["id"].tolist() for each in batch])
+            return self.weight.sum()
+
+    loader = windows(tmp_path, 4)
+
+    def loaders():
+        both = [loader.with_options(batch_size=10), loader.with_options()]
+        return lightning.pytorch.utilities.CombinedLoader(both, mode)
+
+    trainer(tmp_path, save={"every_n_train_steps": 1}).fit(whole := Two(), loaders())
+    for step in range(1, 9):
+        trainer(tmp_path / "again").fit(model := Two(), loaders(), ckpt_path=tmp_path / f"step={step}.ckpt")
+        assert model.seen == whole.seen[step:], step
+
+
 def test_an_epoch_with_no_whole_batch_left_is_ended(tmp_path):
     loader = windows(tmp_path, 4, drop_last=True)
     trainer(tmp_path, save={"every_n_train_steps": 6}).fit(Scheduled(), loader)
@@ -186,3 +288,42 @@ def resume_in_forked_ranks(folder):
 @pytest.mark.cluster
 def test_two_notebook_ranks_resumed_on_three_end_at_the_weights_of_one_process(tmp_path):
     ranks.run_apart(resume_in_forked_ranks, tmp_path)
+
+
+class Mean(lightning.LightningModule):
+    def configure_model(self):
+        """`ModelParallelStrategy` asks for it."""
+
+    def validation_step(self, batch, _):
+        self.log("mean", batch["x"].mean(), sync_dist=True, batch_size=len(batch["x"]))
+        self.log("sum", batch["x"].sum(), sync_dist=True, reduce_fx="sum")
+
+
+def validated(count, devices, strategy):
+    values = [float(number**2) for number in range(count)]
+    quiet = {"logger": False, "enable_progress_bar": False}
+    validator = lightning.Trainer(accelerator="cpu", devices=devices, strategy=strategy, **quiet)
+    logged = validator.validate(Mean(), rl.table_loader({"x": values}, 4, engine="inline"), verbose=False)[0]
+    assert logged["mean"] == pytest.approx(sum(values) / count, rel=1e-6), logged
+    return logged["sum"] / sum(values)
+
+
+def log_the_mean(world_size):
+    """With 29 or 37 samples, the last step has fillers on 7 or 3 ranks."""
+    assert [validated(count, world_size, "ddp") for count in (29, 37)] == [1, 1]
+
+
+def share_batches_within_a_replica():
+    strategy = lightning.pytorch.strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    assert validated(37, 2, strategy) == 2  # Both ranks saw every sample.
+
+
+def log_at_each_world_size(_):
+    for world_size in (1, 3, 7):
+        ranks.launch(world_size, log_the_mean, world_size)
+    ranks.launch(2, share_batches_within_a_replica)
+
+
+@pytest.mark.cluster
+def test_the_usual_log_gives_the_exact_mean_at_any_world_size_and_with_a_parallel_model(tmp_path):
+    ranks.run_apart(log_at_each_world_size, tmp_path)
