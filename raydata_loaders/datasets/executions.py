@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import secrets
 from typing import Any, NamedTuple
@@ -12,6 +13,20 @@ from raydata_loaders.options import DatasetOptions
 class Draw(NamedTuple):
     seed: int
     epoch: int
+
+
+class Varies(enum.IntEnum):
+    """What differs between two executions, besides the draws."""
+
+    NOTHING = 0
+    ORDER = 1
+    ROWS = 2  # An id stands for other data, as with packed rows.
+
+    @classmethod
+    def under(cls, options: DatasetOptions, packed: bool) -> Varies:
+        if not options.shuffle or options.epoch is not None:
+            return cls.NOTHING
+        return cls.ROWS if packed else cls.ORDER
 
 
 class Executions:

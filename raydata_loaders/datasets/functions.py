@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import ray.data
-from ray import cloudpickle
 from ray.data.block import BlockMetadata
+
+from raydata_loaders.batches.base import Batches
+from raydata_loaders.datasets.executions import Varies
+from raydata_loaders.datasets.guards import GuardedSource
+from raydata_loaders.options import DatasetOptions
+from raydata_loaders.runtime.ray import sending
 
 Makers = Sequence[Callable[[], pa.Table]]
 
 
 @functools.lru_cache(maxsize=4)
 def _unpickled(pickled: bytes) -> Any:
-    return pickle.loads(pickled)
+    return sending.loads(pickled)
 
 
 class Kept:
     """A value that each worker unpickles once, so that what it has opened and checked serves its later tasks."""
 
     def __init__(self, value: Any) -> None:
-        self._pickled = cloudpickle.dumps(value)
+        self._pickled = sending.dumps(value)
 
     def get(self) -> Any:
         return _unpickled(self._pickled)
@@ -35,9 +40,20 @@ def _blocks(make: Callable[[], pa.Table]) -> Iterator[pa.Table]:
     yield make()
 
 
-class _Functions(ray.data.Datasource):
-    def __init__(self, name: str, makers: Callable[[], Makers], rows: Sequence[int]) -> None:
-        super().__init__()
+@dataclass(frozen=True, repr=False)
+class Origin:
+    """What a reader's Dataset was made from: `batches(options)` gives the same rows under a loader's plan."""
+
+    batches: Callable[[DatasetOptions], Batches]
+    options: DatasetOptions
+
+
+class _Functions(GuardedSource):
+    def __init__(
+        self, name: str, makers: Callable[[], Makers], rows: Sequence[int], varies: Varies, origin: Origin | None
+    ) -> None:
+        super().__init__(varies)
+        self.origin = origin
         self._name, self._makers, self._rows = name, makers, rows
 
     def get_name(self) -> str:
@@ -57,12 +73,19 @@ class _Functions(ray.data.Datasource):
 
 
 def from_functions(
-    name: str, makers: Callable[[], Makers], rows: Sequence[int], **remote_args: Any
+    name: str,
+    makers: Callable[[], Makers],
+    rows: Sequence[int],
+    varies: Varies = Varies.NOTHING,
+    origin: Origin | None = None,
+    **remote_args: Any,
 ) -> ray.data.Dataset:
     """One task and one block for each of `makers()`, with `rows` rows. Ray calls `makers` whenever it plans."""
     with warnings.catch_warnings():
         # The dict is deprecated, but older versions of Ray have a keyword for only some of its keys.
         warnings.filterwarnings("ignore", ".*ray_remote_args")
         return ray.data.read_datasource(
-            _Functions(name, makers, rows), override_num_blocks=len(rows), ray_remote_args=remote_args or None
+            _Functions(name, makers, rows, varies, origin),
+            override_num_blocks=len(rows),
+            ray_remote_args=remote_args or None,
         )

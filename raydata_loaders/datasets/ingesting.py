@@ -2,55 +2,59 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 import ray.data
 
-from raydata_loaders.datasets.pipeline import Outcome, keep_every_block, write_through
+from raydata_loaders.columns import sort as sorting
+from raydata_loaders.columns.arrow_types import chunk_of
+from raydata_loaders.columns.cells import Chunk
+from raydata_loaders.columns.schema import ORDER, Schema, finished, join_all
+from raydata_loaders.columns.sort import Run, SortedFile, Sorting, Stretch
+from raydata_loaders.columns.table_store import TableIndex, TableShard, alike, store_chunk
+from raydata_loaders.datasets.pipeline import Outcome, Step, keep_every_block, write_through
 from raydata_loaders.datasets.preparing import Prepared
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import STORE_MARK
 from raydata_loaders.files.location import Location, resolve_output
-from raydata_loaders.files.requests import each
+from raydata_loaders.index.scanner import Call, Runner
+from raydata_loaders.index.store.folder import delete_files, scratch_folder, writing
 from raydata_loaders.options import Options
 from raydata_loaders.runtime.calls import runner
 from raydata_loaders.runtime.ray import cluster, internals
-from raydata_loaders.scan.scanner import Call, Runner
-from raydata_loaders.sources.tables import sorting
-from raydata_loaders.sources.tables.arrow_types import chunk_of
-from raydata_loaders.sources.tables.cells import Chunk
-from raydata_loaders.sources.tables.schema import ORDER, Schema, finished, join_all
-from raydata_loaders.sources.tables.sorting import Run, SortedFile, Sorting, Stretch
-from raydata_loaders.sources.tables.storing import TableIndex, TableShard, store_again, store_chunk
-from raydata_loaders.store.folder import SCRATCH, writing
 
 
-def _in_chunks(keep: Callable[[Chunk], Any], shard_bytes: int, block: pa.Table) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """`keep` writes its own files. Ray's write holds all that one task hands it, and that may be many blocks."""
+def _with_own_id(block: pa.Table, key: str | None) -> pa.Table:
+    """A reader gave the input's `id` an underscore, to make room for its numbers. A store has numbers of its own."""
+    if not {"id", "id_"} <= set(block.column_names):
+        return block
+    block = block.drop_columns("id")
+    return (
+        block
+        if key == "id_"
+        else block.rename_columns(["id" if name == "id_" else name for name in block.column_names])
+    )
+
+
+def _in_chunks(keep: Callable[[Chunk], Any], key: str | None, shard_bytes: int, block: pa.Table) -> Iterator[Any]:
+    block = _with_own_id(block, key)
     count = min(block.num_rows, max(1, round(block.nbytes / shard_bytes)))
     for start, stop in itertools.pairwise(block.num_rows * at // max(1, count) for at in range(count + 1)):
-        yield keep(chunk_of(block[start:stop])), {}
+        yield keep(chunk_of(block[start:stop]))
 
 
-def _store_as_it_is(folder: Location, chunk: Chunk) -> TableShard:
-    return store_chunk(folder, chunk, chunk.schema, None)
-
-
-def _run(dataset: ray.data.Dataset, keep: Callable[[Chunk], Any], folder: Location, shard_bytes: int) -> Outcome:
+def _run(dataset: ray.data.Dataset, step: Step, folder: Location) -> Outcome:
     if (own := internals.with_own_context(dataset)) is not None:
         keep_every_block(own)
     elif dataset.context.max_errored_blocks:
         raise LoaderError("The Dataset may drop blocks that fail. Set its context's max_errored_blocks to 0.")
     try:
-        step = functools.partial(_in_chunks, keep, shard_bytes)
-        outcome = write_through(dataset if own is None else own, step, folder)
+        outcome = write_through(dataset if own is None else own, step)
     except LoaderError:
         raise
     except Exception as error:
@@ -65,17 +69,6 @@ def _run(dataset: ray.data.Dataset, keep: Callable[[Chunk], Any], folder: Locati
     return outcome
 
 
-def _alike(shards: list[TableShard], folder: Location, run: Runner) -> list[TableShard]:
-    """Each shard was laid out for its own rows. One whose lists happened to be equally long is written again."""
-    schema = finished(join_all(shard.schema for shard in shards))
-    layout = schema.layout
-    odd = [at for at, shard in enumerate(shards) if shard.schema.layout != layout]
-    calls = [Call(functools.partial(store_again, folder, shards[at], schema), [str(folder)]) for at in odd]
-    for at, shard in zip(odd, run("Converting", calls) if calls else (), strict=True):
-        shards[at] = shard
-    return shards
-
-
 def _merge_to_file(stretch: Stretch, shared: tuple[Schema, Sorting]) -> SortedFile:
     return sorting.write_sorted(sorting.merged(stretch, *shared), shared[1])
 
@@ -86,21 +79,19 @@ def _merge_to_shard(folder: Location, stretch: Stretch, shared: tuple[Schema, So
     return store_chunk(folder, sorting.merged(stretch, schema, how), without_order, how.key)
 
 
-def _delete(folder: Location, names: Sequence[str]) -> None:
-    each(lambda name: (folder / name).delete(), names, 16)
-
-
 def _in_order(runs: list[Run], how: Sorting, folder: Location, run: Runner) -> Iterator[TableShard]:
     shared = finished(join_all(file.schema for each_run in runs for file in each_run.files)), how
 
     def merging(task: Callable[..., Any], stretches: Sequence[Stretch]) -> Iterator[Any]:
-        return run("Sorting", [Call(functools.partial(task, each), [str(how.folder)]) for each in stretches], shared)
+        return run(
+            "Sorting", [Call(functools.partial(task, stretch), [str(how.folder)]) for stretch in stretches], shared
+        )
 
     while sorting.too_many(runs, how.shard_bytes):
         groups = [runs[at : at + sorting.MOST_FILES] for at in range(0, len(runs), sorting.MOST_FILES)]
         planned = [sorting.stretches(group, how.shard_bytes) for group in groups]
         files = iter(list(merging(_merge_to_file, [stretch for stretches in planned for stretch in stretches])))
-        _delete(how.folder, [file.name for done in runs for file in done.files])
+        delete_files(how.folder, [file.name for done in runs for file in done.files])
         runs = [
             Run(list(itertools.islice(files, len(stretches))), [mark for done in group for mark in done.marks])
             for group, stretches in zip(groups, planned, strict=True)
@@ -108,30 +99,18 @@ def _in_order(runs: list[Run], how: Sorting, folder: Location, run: Runner) -> I
     return merging(functools.partial(_merge_to_shard, folder), sorting.stretches(runs, how.shard_bytes))
 
 
-@contextlib.contextmanager
-def _scratch(folder: Location) -> Iterator[Location]:
-    scratch = folder / SCRATCH / uuid.uuid4().hex
-    try:
-        yield scratch
-    finally:
-        _delete(scratch, list(scratch.files()))
-        if scratch.remote is None:
-            with contextlib.suppress(OSError):
-                os.rmdir(scratch.path)
-
-
 def write_table_store(
     dataset: ray.data.Dataset, out: str | os.PathLike[str], key: str | None, shuffle: bool, shard_bytes: int
 ) -> Prepared:
     folder = resolve_output(out, None)
-    with writing(folder), _scratch(folder) as scratch, runner(Options()) as run:
+    with writing(folder), scratch_folder(folder) as scratch, runner(Options()) as run:
         cluster.check_shared(folder / STORE_MARK, {}, "out")
         index, how = TableIndex(folder, key), Sorting(scratch, key, shuffle, shard_bytes)
         unsorted = key is None and not shuffle
-        keep = functools.partial(_store_as_it_is, folder) if unsorted else functools.partial(sorting.start_run, how=how)
+        keep = functools.partial(store_chunk, folder) if unsorted else functools.partial(sorting.start_run, how=how)
         try:
-            notes, written = _run(dataset, keep, folder, shard_bytes)
-            for shard in _alike(notes, folder, run) if unsorted else _in_order(notes, how, folder, run):
+            notes, written = _run(dataset, functools.partial(_in_chunks, keep, key, shard_bytes), folder)
+            for shard in alike(notes, folder, run) if unsorted else _in_order(notes, how, folder, run):
                 index.add(shard)
         except BadData as bad:
             raise LoaderError(f"In the Dataset, {bad} {folder} has no new store.") from None

@@ -7,15 +7,16 @@ import functools
 import numpy as np
 import ray.data
 
+from raydata_loaders.arrays import Column
 from raydata_loaders.batches.packed import Packed
-from raydata_loaders.columns import Column
 from raydata_loaders.datasets.executions import Draw
+from raydata_loaders.datasets.functions import Origin
 from raydata_loaders.datasets.reading import dataset_from
 from raydata_loaders.errors import enforce_budget, some
+from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.protocols import Rows
 from raydata_loaders.notices import warn
 from raydata_loaders.options import DatasetOptions
-from raydata_loaders.sources.gather import Gatherer
-from raydata_loaders.sources.protocols import Rows
 
 
 def _rows(packed: Packed, ids: np.ndarray, draw: Draw) -> Rows:
@@ -37,4 +38,5 @@ def packed_dataset(packed: Packed, options: DatasetOptions) -> ray.data.Dataset:
     for notice in packed.notices():
         warn(notice)
     row_bytes = packed.seq_len * (12 if options.narrow else 24)
-    return dataset_from("Tokens", functools.partial(_rows, packed), packed.num_samples, row_bytes, options)
+    rows, origin = functools.partial(_rows, packed), Origin(packed.with_options, options)
+    return dataset_from("Tokens", rows, packed.num_samples, row_bytes, origin, packed=True)

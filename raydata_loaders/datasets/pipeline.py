@@ -1,10 +1,10 @@
-"""The last two operators of `prepare`'s Ray Data pipeline: a `map_batches` that encodes, and a write."""
+"""The last two operators of `prepare`'s Ray Data pipeline: a `map_batches` that writes shards, and a sink."""
 
 from __future__ import annotations
 
 import pickle
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,13 +14,10 @@ from ray.data.block import BlockAccessor
 from ray.exceptions import RayTaskError
 
 from raydata_loaders.datasets.functions import Kept
-from raydata_loaders.files.location import Location
 from raydata_loaders.runtime.failure import Failure
 
-# From a block to what it leaves behind: each time a note for the driver, and any files to write, by name.
-Step = Callable[[pa.Table], Iterable[tuple[Any, Mapping[str, pa.Buffer]]]]
-
-_NOTE = ""
+# It writes the files that a block becomes, and gives a note about each for the driver.
+Step = Callable[[pa.Table], Iterable[Any]]
 
 
 class Outcome(NamedTuple):
@@ -30,25 +27,17 @@ class Outcome(NamedTuple):
     dataset: ray.data.Dataset
 
 
-def _row(name: str, data: Any) -> pa.Table:
-    ends = pa.array([0, len(data)], pa.int64()).buffers()[1]
-    return pa.table(
-        {"name": [name], "data": pa.Array.from_buffers(pa.large_binary(), 1, [None, ends, pa.py_buffer(data)])}
-    )
-
-
 class EncodeShards:
     def __init__(self, step: Step) -> None:
         self._step = Kept(step)
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         try:
-            for note, files in self._step.get()(block):
-                yield from (_row(name, data) for name, data in files.items())
-                yield _row(_NOTE, pickle.dumps(note))
+            notes = list(map(pickle.dumps, self._step.get()(block)))
         except Exception as error:
-            # Ray would replace an exception from here with its own, so the write raises it.
-            yield _row(_NOTE, cloudpickle.dumps(Failure(error)))
+            # Ray would replace an exception from here with its own, so the sink raises it.
+            notes = [cloudpickle.dumps(Failure(error))]
+        yield pa.table({"note": pa.array(notes, pa.large_binary())})
 
 
 class _Stopped(Exception):
@@ -59,23 +48,16 @@ class _Stopped(Exception):
 
 
 class _Store(ray.data.Datasink[list[Any]]):
-    def __init__(self, folder: Location) -> None:
-        self._folder = folder
+    def __init__(self) -> None:
         self.notes: list[Any] = []
 
     def write(self, blocks: Iterable[Any], ctx: Any) -> list[Any]:
+        rows = (row for block in blocks for row in BlockAccessor.for_block(block).to_arrow().to_pylist())
         notes = []
-        for table in (BlockAccessor.for_block(block).to_arrow() for block in blocks):
-            for name, data in zip(table["name"].to_pylist(), table["data"], strict=True) if table.num_rows else ():
-                try:
-                    if name != _NOTE:
-                        (self._folder / name).write_bytes(data.as_buffer())
-                    elif isinstance(note := pickle.loads(data.as_buffer()), Failure):
-                        raise note.exception()
-                    else:
-                        notes.append(note)
-                except Exception as error:
-                    raise _Stopped(str(error), cloudpickle.dumps(Failure(error))) from None
+        for row in rows:
+            if isinstance(note := pickle.loads(row["note"]), Failure):
+                raise _Stopped(str(note.exception()), row["note"])
+            notes.append(note)
         return notes
 
     def on_write_complete(self, write_result: Any) -> None:
@@ -88,12 +70,12 @@ def keep_every_block(dataset: ray.data.Dataset) -> None:
     dataset.context.execution_options.preserve_order = True
 
 
-def write_through(dataset: ray.data.Dataset, step: Step, folder: Location, **remote_args: Any) -> Outcome:
+def write_through(dataset: ray.data.Dataset, step: Step, **remote_args: Any) -> Outcome:
     """What `step` raises keeps its type."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*ray_remote_args")  # Ray has no keyword of its own for `max_retries`.
         encoded = dataset.map_batches(EncodeShards(step), batch_size=None, batch_format="pyarrow", **remote_args)
-    sink = _Store(folder)
+    sink = _Store()
     try:
         encoded.write_datasink(sink, ray_remote_args=remote_args)
     except RayTaskError as error:

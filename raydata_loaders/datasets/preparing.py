@@ -11,33 +11,45 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raydata_loaders.columns import Column
+from raydata_loaders.arrays import Column
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import LoaderError, enforce_budget
+from raydata_loaders.errors import LoaderError, Skipped, enforce_budget
 from raydata_loaders.files.listing import STORE_MARK
 from raydata_loaders.files.location import Location, resolve_output
-from raydata_loaders.notices import warn
+from raydata_loaders.index.catalog import layout_of
+from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.linked import LINKED
+from raydata_loaders.index.protocols import Storage, Storing
+from raydata_loaders.index.reader import Reader
+from raydata_loaders.index.scanner import Call, Runner
+from raydata_loaders.index.store.folder import writing
+from raydata_loaders.index.store.manifest import VERSION, Input, Manifest, is_store, read_manifest
+from raydata_loaders.index.store.writer import (
+    StoreIndex,
+    Written,
+    keep_shard,
+    key_of,
+    parked,
+    shards_by_key,
+    write_shard,
+)
+from raydata_loaders.index.tasks import bundle
 from raydata_loaders.options import Options
 from raydata_loaders.plan.layout import Layout
 from raydata_loaders.runtime.calls import runner
 from raydata_loaders.runtime.engines import on_ray
 from raydata_loaders.runtime.ray import cluster
-from raydata_loaders.scan.catalog import layout_of
-from raydata_loaders.scan.scanner import Call, Runner
-from raydata_loaders.scan.tasks import bundle
-from raydata_loaders.sources.gather import Gatherer
-from raydata_loaders.sources.protocols import Storage, Storing
-from raydata_loaders.sources.reading import Reader
-from raydata_loaders.store.folder import writing
-from raydata_loaders.store.manifest import VERSION, Input, Manifest, is_store, read_manifest
-from raydata_loaders.store.writing import StoreIndex, Written, encode_shard, keep_shard, key_of, parked, shards_by_key
 
 
 class Prepared(dict[str, int]):
-    """The counts of `samples`, `shards`, `written` shards and `bytes`."""
+    """The counts of `samples`, `shards`, `written` and `reused` shards, and `bytes`. Results also count `computed`.
 
-    def __init__(self, counts: Mapping[str, int], statistics: str = "") -> None:
-        super().__init__(counts)
+    `skipped` has the `file`, `place` and `reason` of all that was bad.
+    """
+
+    def __init__(self, counts: Mapping[str, int], statistics: str = "", skipped: Sequence[Skipped] = ()) -> None:
+        super().__init__(counts, reused=counts["shards"] - counts["written"])
+        self.skipped = [item.reported() for item in skipped]
         self._statistics = statistics
 
     def stats(self) -> str:
@@ -66,6 +78,7 @@ def _plan(
     # A lone input may stand for more than its own bytes, as the first of some aligned files does.
     common += [index.about.contents] if index.num_files == 1 else []
     common += [source] if source else []
+    common += [index.tables[LINKED]] if LINKED in index.tables else []
     counts = np.diff(index.starts).tolist()
     inputs = {number: [*index.file(number)[:4], count] for number, count in enumerate(counts) if count}
 
@@ -91,7 +104,7 @@ def _plan(
 
 
 @dataclass(frozen=True)
-class _Encoder:
+class _ShardWriter:
     """All that a task needs to make any shard. With a `layout`, slots are not ids."""
 
     reader: Any
@@ -100,31 +113,26 @@ class _Encoder:
     with_ids: bool
     on_error: str
     max_errors: int | None
+    overwrite: bool
 
-    def encode(self, shard: _Shard) -> tuple[Written, dict[str, pa.Buffer]]:
-        """A sound shard that an earlier run left, or else a new one and its file."""
+    def write(self, shard: _Shard) -> Written:
+        """A sound shard that an earlier run left, or else a new one."""
         catalog = self.reader.catalog
-        if kept := keep_shard(self.folder, shard.found, catalog.about.light):
-            return kept, {}
+        if not self.overwrite and (kept := keep_shard(self.folder, shard.found, catalog.about.light)):
+            return kept
         slots = np.arange(shard.start, shard.stop)
         ids = slots if self.layout is None else self.layout.ids(slots)
         samples, bad = self.reader.samples(ids, Gatherer(catalog, stage=False))
         enforce_budget([*catalog.index.skipped, *bad.values()] if bad else [], self.on_error, self.max_errors)
         samples = {**samples, "id": Column.of(ids)} if self.with_ids else samples
-        written, data = encode_shard(shard.key, samples, catalog.about.light, bad)
-        return written, {written.shard.file: data}
+        return write_shard(self.folder, shard.key, samples, catalog.about.light, bad)
 
-    def __call__(self, block: pa.Table) -> Iterator[tuple[Written, dict[str, pa.Buffer]]]:
-        for row in block.to_pylist():
-            written, files = self.encode(_Shard(**row))
-            yield parked(self.folder, written), files
+    def __call__(self, block: pa.Table) -> list[Written]:
+        return [parked(self.folder, self.write(_Shard(**row))) for row in block.to_pylist()]
 
 
-def _write(shard: _Shard, encoder: _Encoder) -> Written:
-    written, files = encoder.encode(shard)
-    for name, data in files.items():
-        (encoder.folder / name).write_bytes(data)
-    return written
+def _write(shard: _Shard, writer: _ShardWriter) -> Written:
+    return writer.write(shard)
 
 
 def _with_found(shards: Sequence[_Shard], folder: Location) -> list[_Shard]:
@@ -137,7 +145,7 @@ def _as_row(shard: _Shard) -> pa.Table:
     return pa.Table.from_pylist([shard._asdict()], pa.schema(columns))
 
 
-def _by_ray_data(shards: Sequence[_Shard], encoder: _Encoder, options: Options) -> tuple[list[Written], str] | None:
+def _by_ray_data(shards: Sequence[_Shard], writer: _ShardWriter, options: Options) -> tuple[list[Written], str] | None:
     """With Ray's statistics. None if a task kept crashing."""
     from ray.exceptions import RayError
 
@@ -146,21 +154,21 @@ def _by_ray_data(shards: Sequence[_Shard], encoder: _Encoder, options: Options) 
 
     # By default Ray Data tries a task for ever, also one that crashes in a decoder.
     remote_args = {**(options.ray_remote_args or {}), "max_retries": 2}
-    makers = [functools.partial(_as_row, shard) for shard in _with_found(shards, encoder.folder)]
-    name = encoder.reader.catalog.about.recipe.title()
+    makers = [functools.partial(_as_row, shard) for shard in _with_found(shards, writer.folder)]
+    name = writer.reader.catalog.about.recipe.title()
     planned = from_functions(name, lambda: makers, [1] * len(makers), **remote_args)
     keep_every_block(planned)
     try:
-        notes, written = write_through(planned, encoder, encoder.folder, **remote_args)
+        notes, written = write_through(planned, writer, **remote_args)
     except RayError:
         return None
     by_key = {key_of(note.shard.file): note for note in notes}
     return [by_key[shard.key] for shard in shards], written.stats()
 
 
-def _by_calls(shards: Sequence[_Shard], encoder: _Encoder, run: Runner) -> Iterator[Written]:
-    pairs = zip(_with_found(shards, encoder.folder), shards, strict=True)
-    return run("Preparing", [Call(functools.partial(_write, bare), shard.files) for bare, shard in pairs], encoder)
+def _by_calls(shards: Sequence[_Shard], writer: _ShardWriter, run: Runner) -> Iterator[Written]:
+    pairs = zip(_with_found(shards, writer.folder), shards, strict=True)
+    return run("Preparing", [Call(functools.partial(_write, bare), shard.files) for bare, shard in pairs], writer)
 
 
 def _gets_a_cpu(run: Runner) -> bool:
@@ -175,7 +183,7 @@ def _gets_a_cpu(run: Runner) -> bool:
 
 
 def write_store(
-    reader: Reader, options: Options, out: str | os.PathLike[str], shuffle: bool, shard_bytes: int
+    reader: Reader, options: Options, out: str | os.PathLike[str], shuffle: bool, shard_bytes: int, overwrite: bool
 ) -> Prepared:
     assert isinstance(reader, Storing)
     index, storage = reader.catalog.index, reader.storage()
@@ -187,25 +195,23 @@ def write_store(
         if not index.about.prepared:
             raise LoaderError(f"{folder}: this is the loader's own input. Choose a new or empty folder.")
         shuffled = shuffled or index.about.shuffle  # An upgrade keeps the order, on which states may depend.
-    for notice in storage.notices:
-        warn(notice)
     layout = layout_of(shuffled, index) if shuffled else None
     with_ids = layout is not None and storage.files_mix
-    encoder = _Encoder(reader, folder, layout, with_ids, options.on_error, options.max_errors)
+    writer = _ShardWriter(reader, folder, layout, with_ids, options.on_error, options.max_errors, overwrite)
     with writing(folder), runner(options) as run:
         shards, done = list(_plan(reader, storage, shuffled, shard_bytes, source)), None
         before = {name for names in shards_by_key(folder).values() for name in names}
         if on_ray(options):
             cluster.check_shared(folder / STORE_MARK, options.ray_remote_args or {}, "out")
-            done = _by_ray_data(shards, encoder, options) if _gets_a_cpu(run) else None
+            done = _by_ray_data(shards, writer, options) if _gets_a_cpu(run) else None
         # The task pool also takes over from a pipeline that crashed, since it can tell which files are to blame.
-        results, statistics = done or (_by_calls(shards, encoder, run), "")
+        results, statistics = done or (_by_calls(shards, writer, run), "")
         store, skipped = StoreIndex(folder), list(index.skipped)
         for written in results:
             store.add(written._replace(new=written.new or written.shard.file not in before))
             skipped += written.bad
             enforce_budget(skipped, options.on_error, options.max_errors)
-        return Prepared(store.finish(_manifest(reader, storage, shuffled)), statistics)
+        return Prepared(store.finish(_manifest(reader, storage, shuffled)), statistics, skipped)
 
 
 def _manifest(reader: Reader, storage: Storage, shuffled: dict[str, Any] | None) -> Manifest:
@@ -216,7 +222,6 @@ def _manifest(reader: Reader, storage: Storage, shuffled: dict[str, Any] | None)
         for file in [index.file(number)]
     ]
     return Manifest(
-        version=VERSION,
         recipe=about.recipe,
         options=about.options,
         meta=about.meta,
@@ -225,8 +230,7 @@ def _manifest(reader: Reader, storage: Storage, shuffled: dict[str, Any] | None)
         skipped=index.skipped,
         inputs=inputs,
         shuffle=shuffled,
-        shards=(),
         light=about.light,
         contents=about.contents,
-        notices=[*index.notices, *storage.notices],
+        notices=index.notices,
     )

@@ -11,6 +11,7 @@ import torch
 import raydata_loaders as rl
 from tests import inputs, processes
 from tests.streams import assert_same, by_id, ids
+from tests.test_stored import V2
 
 
 def assert_equivalent(store, raw):
@@ -109,7 +110,7 @@ def test_a_store_supplies_its_options_and_refuses_contradictions(tmp_path):
             tmp_path / "words", vocab=rl.Vocab(["<pad>", "<unk>"]), engine="inline"
         ),
         "holds audio": lambda: rl.chess_loader(tmp_path / "audio", 4, engine="inline"),
-        "straight from a recipe": lambda: rl.prepare(windows.map_batches(dict.copy), tmp_path / "mapped"),
+        "straight from a recipe": lambda: rl.prepare(windows.split([0.5, 0.5])[0], tmp_path / "part"),
     }
     for message, call in refusals.items():
         with pytest.raises(rl.LoaderError, match=message):
@@ -171,28 +172,60 @@ def test_other_files_with_the_same_names_sizes_and_times_are_not_taken_for_done(
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_the_store_of_a_users_source_needs_no_files_and_says_that_its_draws_are_frozen(shuffle, tmp_path):
+def test_the_store_of_a_users_source_needs_no_files_and_freezes_draws_only_if_asked(shuffle, tmp_path):
     def load(path):
         return rl.Loader(inputs.Numbers(), path, max_tokens=6, on_error="skip", engine="inline")
 
     raw = load(inputs.write(tmp_path / "raw" / "a.num", "1 2 3\n4\nbad\n5 6\n7 8 9\n").parent)
     expected = list(raw)
-    with pytest.warns(UserWarning, match="draws draw at random"):
-        rl.prepare(raw, tmp_path / "store", shuffle=shuffle, shard_bytes=40)
-        shutil.rmtree(tmp_path / "raw")
-        store = load(tmp_path / "store")
+    with pytest.raises(rl.LoaderError, match="draws draw at random.*freeze_draws=True"):
+        rl.prepare(raw, tmp_path / "store")
+    assert not (tmp_path / "store").exists()
+    rl.prepare(raw, tmp_path / "store", shuffle=shuffle, freeze_draws=True, shard_bytes=40)
+    shutil.rmtree(tmp_path / "raw")
+    store = load(tmp_path / "store")
     assert_same(store, expected)
     assert [item["id"] for item in store.stats()["skipped"]] == [2]
     with pytest.raises(rl.LoaderError, match="draws was None"):
         store.load_state_dict(raw.state_dict())
-    with pytest.warns(UserWarning, match="draws draw at random"):
-        table = rl.table_loader(tmp_path / "store", 2, on_error="skip", engine="inline")
+    table = rl.table_loader(tmp_path / "store", 2, on_error="skip", engine="inline")
     assert [row["values"][: row["values_lengths"]].tolist() for row in by_id(table)] == [
         [1, 2, 3],
         [4],
         [5, 6],
         [7, 8, 9],
     ]
+
+
+def test_a_source_is_refused_if_it_draws_for_one_row_and_not_if_its_draws_change_nothing(tmp_path):
+    class Crops:
+        def __init__(self, long_row):
+            self.long_row = long_row
+
+        def scan(self, file):
+            return 1000
+
+        def read(self, file, rows, draws):
+            return {"start": np.where(rows == self.long_row, draws, 0)}
+
+    def load(long_row, path):
+        return rl.Loader(Crops(long_row), path, 8, engine="inline")
+
+    path = inputs.write(tmp_path / "a", "a")
+    rl.prepare(load(501, path), tmp_path / "store", freeze_draws=True)
+    with pytest.raises(rl.LoaderError, match="draws start at random"):
+        rl.prepare(load(501, path), tmp_path / "store")
+    rl.prepare(load(None, path), tmp_path / "store")
+    load(None, tmp_path / "store").load_state_dict(load(None, path).state_dict())
+
+
+def test_an_older_store_with_frozen_draws_opens_and_resumes():
+    folder = V2 / "proc_defaults"
+    case = json.loads((folder / "case.json").read_text())
+    with pytest.warns(UserWarning, match="one draw for all epochs"):
+        loader = rl.Loader(inputs.Numbers(), folder / "frozen_draws", 2, engine="inline")
+    loader.load_state_dict(case["state"])
+    assert {key: values.tolist() for key, values in next(iter(loader)).items()} == case["batch"]
 
 
 def test_a_change_in_the_second_of_two_aligned_files_reaches_the_state_and_the_store(tmp_path):

@@ -1,5 +1,7 @@
 """`prepare` of a Ray Dataset, against the rows that went into it."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,10 +10,11 @@ import ray.data
 import torch
 
 import raydata_loaders as rl
-from raydata_loaders.sources.tables import sorting
+from raydata_loaders.columns import sort as sorting
 from tests import inputs
 from tests.datasets import test_stored_tables as stored
 from tests.streams import assert_same, by_id, ids, real, run_ranks, texts
+from tests.test_stored import V2
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -61,6 +64,36 @@ def test_a_pipeline_that_runs_again_in_other_blocks_resumes_the_first_runs_state
     assert np.allclose(torch.cat([batch["x"] for batch in rest]), [expected[at][1] for at in ids(rest)])
     assert second.locate(17) == {"file": "dataset", "row": 17, "uid": expected[17][0]}
     assert left_behind(tmp_path / "second") == ["index", "manifest.json", "raydata-store.txt", "shards"]
+
+
+def test_a_keyed_stores_state_survives_half_precision_but_no_change_of_signs_rows_or_labels(tmp_path):
+    rng = np.random.default_rng(0)
+    x, labels = rng.normal(size=(300, 3)), np.arange(300) % 2.0
+    ragged = [rng.normal(size=row % 4) for row in range(300)]
+
+    def stored_loaders(pieces=1, **changed):
+        columns = {"uid": range(300), "text": ["a b"] * 300, "x": list(x), "label": labels, "ragged": ragged}
+        rl.prepare(in_pieces(pa.table(columns | changed), pieces), tmp_path, key="uid", shard_bytes=30_000 // pieces)
+        return load(tmp_path), rl.sentence_loader(tmp_path, columns="label", batch_size=8, engine="inline")
+
+    states = [loader.state_dict() for loader in stored_loaders()]
+    for loader, state in zip(stored_loaders(3, x=list(x.astype(np.float16).astype(float))), states, strict=True):
+        loader.load_state_dict(state)
+    swapped = labels[[1, 0, *range(2, 300)]]
+    for changed in ({"x": list(-x)}, {"x": list(x[:, ::-1])}, {"x": list(x[::-1])}, {"label": swapped}):
+        for loader, state in zip(stored_loaders(**changed), states, strict=True):
+            with pytest.raises(rl.LoaderError, match="floats differ.*strict=False"):
+                loader.load_state_dict(state)
+            with pytest.warns(UserWarning, match="top of epoch 0"):
+                loader.load_state_dict(state, strict=False)
+
+
+def test_an_older_state_with_no_sketch_of_floats_resumes_a_keyed_store_that_is_prepared_again(tmp_path):
+    case = json.loads((V2 / "proc_defaults" / "keyed.json").read_text())
+    rl.prepare(ray.data.from_items([{"uid": n, "x": n / 3} for n in range(8)]), tmp_path, key="uid")
+    loader = rl.table_loader(tmp_path, 2, engine="inline")
+    loader.load_state_dict(case["state"])
+    assert next(iter(loader))["uid"].tolist() == case["uids"]
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -122,7 +155,7 @@ def test_nulls_are_kept_and_judged_when_the_store_is_opened(tmp_path):
         load(tmp_path)
     with pytest.warns(UserWarning, match="'x' has nulls, which arrive as NaN"):
         np.testing.assert_array_equal(load(tmp_path, columns="x", shuffle=False).batch(0)["x"], [2, np.nan, 1, 0.5])
-    found = rl.read_table(tmp_path, "n", on_error="skip").take_all()
+    found = rl.read_table(tmp_path, columns="n", on_error="skip").take_all()
     assert sorted((row["id"], row["n"]) for row in found if row["valid"]) == [(0, 8), (2, 7)]
 
 
@@ -131,7 +164,7 @@ def test_a_store_of_text_rows_opens_in_the_loaders_for_text(tmp_path):
     table = pa.table({"k": range(60), "pair": [{"en": text} for text, _ in rows], "label": [y for _, y in rows]})
 
     def sentences(store):
-        return rl.sentence_loader(tmp_path / store, 4, "pair.en", "label", engine="inline")
+        return rl.sentence_loader(tmp_path / store, 4, text="pair.en", columns="label", engine="inline")
 
     rl.prepare(in_pieces(table, 2), tmp_path / "one", key="k")
     rl.prepare(in_pieces(table, 3), tmp_path / "other", key="k", shard_bytes=500)
@@ -203,3 +236,17 @@ def test_parquet_that_ray_wrote_keeps_its_tensors(tmp_path):
 def test_preparing_the_same_rows_again_accepts_the_stored_state(tmp_path):
     rl.prepare(in_pieces(pa.table(stored.ROWS), 2), tmp_path, key="uid", shuffle=True)
     stored.assert_resumes(stored.loader_of("store", tmp_path), "store")
+
+
+def test_a_readers_own_ids_nulls_and_speakers_come_out_as_they_went_in(ray_cluster, tmp_path):
+    path = inputs.write(tmp_path / "a.csv", "id,x,year\n80,1.5,\n70,2.5,1999\n")
+    rl.prepare(rl.read_table(path, strings=True), tmp_path / "table", key="id")
+    rows = rl.read_table(tmp_path / "table", strings=True).take_all()
+    assert [(row["id_"], row["x"], row["year"]) for row in rows] == [(70, 2.5, 1999), (80, 1.5, None)]
+
+    for number in range(12):
+        inputs.clip(tmp_path / "clips" / f"p{225 + number}" / "a.wav", 0.1)
+    clips = rl.read_audio(tmp_path / "clips").filter(lambda row: row["speaker"] != 4)
+    rl.prepare(clips, tmp_path / "store", key="id")
+    stored = rl.audio_loader(tmp_path / "store", shuffle=False, engine="inline")
+    assert stored.batch(0)["speaker"].tolist() == [0, 1, 2, 3, *range(5, 12)]

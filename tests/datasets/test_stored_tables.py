@@ -34,12 +34,12 @@ def with_a_draw(items):
 
 
 def table(paths):
-    return rl.table_loader(paths, 3, ["x", "tokens", "kind", "n"], seed=1, engine="inline")
+    return rl.table_loader(paths, 3, columns=["x", "tokens", "kind", "n"], seed=1, engine="inline")
 
 
 def loader_of(name, store=STORED / "store"):
     if name == "dataset":
-        loader = rl.dataset_loader(Draws(), 3, with_a_draw, seed=1, engine="inline")
+        loader = rl.dataset_loader(Draws(), 3, collate_fn=with_a_draw, seed=1, engine="inline")
     else:
         loader = table(store if name == "store" else STORED / "rows.parquet")
     return loader.split([0.7, 0.3], stable=True)[0]

@@ -1,0 +1,129 @@
+"""A Dataset's logical plan as a loader's batches and chain of maps."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from raydata_loaders.batches.base import Batches
+from raydata_loaders.batches.maker import BlockMaker
+from raydata_loaders.batches.maps import OWN_TRANSFORMS, Actors, Map
+from raydata_loaders.batches.rows import RowBatches
+from raydata_loaders.batches.views import Columns, View, Whole
+from raydata_loaders.datasets.formats import FORMATS, Arrow, EachRow
+from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.options import DatasetOptions
+from raydata_loaders.runtime.ray import internals
+from raydata_loaders.runtime.ray.internals import argument
+from raydata_loaders.transforms import Bucket
+from raydata_loaders.transforms.draws import key
+
+_PREPARE = "Run the Dataset once with prepare(dataset, out), and train on read_table(out)"
+_FOR_TASKS_ONLY = ("max_calls", "max_retries", "retry_exceptions", "scheduling_strategy")
+
+
+def _refusal(operator: Any, why: str, way_out: str = _PREPARE) -> LoaderError:
+    return LoaderError(f"The Dataset's step {operator.name} {why}. {way_out}.")
+
+
+def _check_known(columns: Mapping[str, Any], names: Sequence[str]) -> None:
+    if unknown := [name for name in names if name not in columns]:
+        raise LoaderError(f"there is no column {some(unknown)} among {some(list(columns))}")
+
+
+def select_columns(columns: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    _check_known(columns, names)
+    return {name: columns[name] for name in names}
+
+
+def drop_columns(columns: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    _check_known(columns, names)
+    return {name: values for name, values in columns.items() if name not in names}
+
+
+def rename_columns(columns: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    _check_known(columns, list(names))
+    renamed = {names.get(name, name): values for name, values in columns.items()}
+    if len(renamed) < len(columns):
+        raise LoaderError(f"two columns would have one name, with {dict(names)} among {some(list(columns))}")
+    return renamed
+
+
+def _projection(operator: Any) -> Map:
+    expressions = argument(operator, "exprs")
+    kinds, rest = [type(each).__name__ for each in expressions], expressions[1:]
+    if set(kinds) == {"ColumnExpr"}:
+        return Map(functools.partial(select_columns, names=[each.name for each in expressions]), Columns())
+    if kinds[0] == "StarExpr" and all(argument(each, "is_rename") for each in rest):
+        return Map(functools.partial(rename_columns, names={each.expr.name: each.name for each in rest}), Columns())
+    return Map(internals.project, Arrow(), args=[expressions])
+
+
+def _function(operator: Any) -> Map:
+    fn, batch_format = argument(operator, "fn"), argument(operator, "batch_format")
+    if (dropped := internals.dropped_columns(fn)) is not None:
+        return Map(functools.partial(drop_columns, names=dropped), Columns())
+    if argument(operator, "ray_remote_args_fn"):
+        raise _refusal(operator, "has ray_remote_args_fn, and a pool's actors are all alike", "Pass the resources")
+    if batch_format not in FORMATS:
+        raise _refusal(operator, f"has batch_format={batch_format!r}", 'Pass "numpy", "pandas" or "pyarrow"')
+    view: View = EachRow() if type(operator).__name__ == "MapRows" else FORMATS[batch_format]()
+    args, kwargs = argument(operator, "fn_args") or (), argument(operator, "fn_kwargs") or {}
+    if type(fn) in OWN_TRANSFORMS and type(view) is FORMATS["numpy"] and not (args or kwargs):
+        view = Whole()
+    remote_args, batch_size = argument(operator, "ray_remote_args") or {}, argument(operator, "batch_size")
+    remote_args = {name: value for name, value in remote_args.items() if name not in _FOR_TASKS_ONLY}
+    return Map(
+        fn,
+        view,
+        batch_size=batch_size if isinstance(batch_size, int) else None,
+        args=tuple(args),
+        kwargs=kwargs,
+        constructor_args=tuple(argument(operator, "fn_constructor_args") or ()),
+        constructor_kwargs=argument(operator, "fn_constructor_kwargs") or {},
+        actors=Actors.asked_for(fn, argument(operator, "compute"), remote_args),
+    )
+
+
+def shuffled(options: DatasetOptions, seed: int | None) -> DatasetOptions:
+    """With the seed of a later shuffle too. There is one seed for order and draws, so two different ones make it."""
+    if seed is None or seed == options.seed:
+        return replace(options, shuffle=True)
+    return replace(options, shuffle=True, seeded=True, seed=key(options.seed, seed) >> 1 if options.seeded else seed)
+
+
+def _bucketed(batches: Batches, operator: Any) -> Batches:
+    bucket = argument(operator, "fn")
+    if isinstance(batches, RowBatches) and (bucketed := batches.bucketed(bucket.key, bucket.batch_size)):
+        return bucketed
+    raise _refusal(
+        operator,
+        f"cannot go by {bucket.key!r}, as batches are planned from the lengths that the reader has in its index",
+        "Name a ragged column of the reader, in one Bucket, or leave the step out",
+    )
+
+
+def maker_of_dataset(dataset: Any) -> BlockMaker:
+    """With the smallest batches that its options allow. It raises for a step that a loader cannot take."""
+    if (operators := internals.operators(dataset)) is None:
+        raise LoaderError(f"The steps of this {type(dataset).__name__} cannot be read with this Ray. {_PREPARE}.")
+    source, *steps = reversed(operators)
+    if (origin := getattr(argument(source, "datasource"), "origin", None)) is None:
+        raise _refusal(source, "is none of the read_* functions of raydata_loaders, whose rows have an index")
+    options, maps, buckets = origin.options, [], []
+    for step in steps:
+        kind = type(step).__name__
+        if kind in ("RandomShuffle", "RandomizeBlocks"):
+            options = shuffled(options, internals.shuffle_seed(step))
+        elif kind == "Project":
+            maps.append(_projection(step))
+        elif kind == "MapBatches" and isinstance(argument(step, "fn"), Bucket):
+            buckets.append(step)
+        elif kind in ("MapBatches", "MapRows"):
+            maps.append(_function(step))
+        else:
+            raise _refusal(step, "may change which rows there are or where they lie, so batches cannot be planned")
+    batches = origin.batches(replace(options, batch_size=options.run))
+    return BlockMaker(functools.reduce(_bucketed, buckets, batches), tuple(maps))

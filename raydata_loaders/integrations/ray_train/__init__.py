@@ -1,0 +1,1 @@
+"""Ray Train: its `datasets=` on the loader's runtime."""
