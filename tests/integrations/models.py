@@ -37,12 +37,20 @@ def packed(batch):
     }
 
 
+class Classifier(transformers.BertForSequenceClassification):
+    """It divides by the Trainer's count, as BERT itself does not, so its steps do not depend on the batch size."""
+
+    def forward(self, input_ids, attention_mask=None, labels=None, num_items_in_batch=None, **kwargs):
+        output = super().forward(input_ids, attention_mask, labels=labels)
+        if num_items_in_batch is not None:
+            output["loss"] = output.loss * len(labels) / num_items_in_batch
+        return output
+
+
 def classifier():
     torch.manual_seed(0)
     dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return transformers.BertForSequenceClassification(
-        transformers.BertConfig(**_SIZES, **dropout, initializer_range=0.3)
-    )
+    return Classifier(transformers.BertConfig(**_SIZES, **dropout, initializer_range=0.3))
 
 
 def language_model():

@@ -4,7 +4,9 @@ import os
 
 import accelerate
 import numpy as np
+import PIL.Image
 import pytest
+import soundfile
 import torch
 import transformers
 
@@ -16,16 +18,7 @@ from tests.integrations.models import CLASSES, SAMPLES, TOKENS, assert_same_weig
 
 GOOD = [at for at in range(SAMPLES) if models.is_good(at)]
 
-
-@pytest.fixture(autouse=True)
-def quick():
-    """Threads only slow tiny models down. And each `train` collects garbage, among all that was ever imported."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    gc.freeze()
-    yield
-    torch.set_num_threads(threads)
-    gc.unfreeze()
+pytestmark = pytest.mark.usefixtures("quick")
 
 
 def arguments(out, accumulation=1, **options):
@@ -98,14 +91,80 @@ def test_a_checkpoint_in_the_middle_of_a_step_has_the_position_before_it(tmp_pat
     assert_same_weights(resumed.model, first.model)
 
 
-def test_a_subclass_with_its_own_loss_is_weighted_too(tmp_path):
-    class Own(Trainer):
-        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            labels = inputs.pop("labels")
-            return torch.nn.functional.cross_entropy(model(**inputs).logits, labels)
+class OwnLoss(Trainer):
+    loss_is_scaled_for_ga = False
 
-    (own := trainer(CLASSES, tmp_path, 4, 3, kind=Own, save_strategy="no")).train()
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        return torch.nn.functional.cross_entropy(model(**inputs).logits, labels)
+
+
+def test_a_subclass_may_have_its_own_loss_and_its_own_prediction_step(tmp_path):
+    class Own(OwnLoss):
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            return self.compute_loss(model, inputs).detach(), None, None
+
+    (own := trainer(CLASSES, tmp_path, 12, kind=Own, save_strategy="no")).train()
     assert_same_weights(own.model, trained(CLASSES, tmp_path, steps_of(tmp_path, 12)))
+    assert own.evaluate()["eval_loss"] == pytest.approx(models.mean_loss(CLASSES, own.model, tmp_path, GOOD).item())
+
+
+@pytest.mark.parametrize("key", ["label", "label_ids", "labels"])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int32"])
+def test_narrow_labels_and_ids_are_widened(key, dtype, tmp_path):
+    ids, labels = np.array([[1, 5], [1, 6]], np.int16), np.array([0, 1], dtype)
+    loader = rl.table_loader({"input_ids": ids, key: labels}, 2, engine="inline")
+    model = models.classifier()
+    expected = model(torch.tensor(ids).long(), labels=torch.tensor([0, 1])).loss.item()
+    assert Trainer(model, arguments(tmp_path)).evaluate(loader)["eval_loss"] == pytest.approx(expected)
+
+
+def test_a_speech_model_with_layer_norm_does_not_hear_the_padding(tmp_path):
+    sizes = {"hidden_size": 48, "num_hidden_layers": 1, "conv_dim": [8], "conv_stride": [10], "conv_kernel": [10]}
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(feat_extract_norm="layer", **sizes))
+    waves = {"input_values": [np.random.default_rng(0).normal(size=size).astype("float32") for size in (100, 300)]}
+    judge = Trainer(model, arguments(tmp_path))
+    alone, beside = (judge.predict(rl.table_loader(waves, size, engine="inline")).predictions for size in (1, 2))
+    np.testing.assert_allclose(alone[0, :10], beside[0, :10], atol=1e-5)
+
+
+def test_evaluation_on_other_ids_than_those_of_training_is_refused(tmp_path):
+    def load(text, label, **options):
+        return rl.sentence_loader({"text": text, "label": label}, columns="label", engine="inline", **options)
+
+    train = load(["bad", "so so", "good"], ["a", "b", "c"])
+    judge = Trainer(models.classifier(), arguments(tmp_path), train_dataset=train)
+    for given, message in (({"vocab": train.vocab}, "'label' classes"), ({"labels": train.labels}, "tokens")):
+        with pytest.raises(rl.LoaderError, match=f"number their {message} differently"):
+            judge.evaluate(load(["good", "so"], ["c", "b"], **given))
+
+
+class Echo(torch.nn.Linear):
+    def forward(self, mel=None, image=None):
+        return {"logits": image if mel is None else mel}
+
+
+def test_evaluation_has_no_augmentation(tmp_path):
+    rng = np.random.default_rng(0)
+    for name in "ab":
+        soundfile.write(tmp_path / f"{name}.wav", rng.uniform(-0.5, 0.5, 16000), 16000)
+        PIL.Image.fromarray(rng.integers(0, 255, (9, 9, 3), np.uint8)).save(tmp_path / f"{name}.png")
+
+    def audio(**options):
+        return rl.audio_loader(tmp_path / "*.wav", engine="inline", **options)
+
+    def images(**options):
+        return rl.image_loader(tmp_path / "*.png", 4, 2, class_level=0, engine="inline", **options)
+
+    masks, judge = rl.transforms.SpecAugment(), Trainer(Echo(1, 1), arguments(tmp_path))
+    noisy = audio(speed=0.9, augment=[lambda wave, generator: wave / 2, masks])
+    for plain, augmented in [
+        (audio(), noisy),
+        (audio(), audio().map_batches(masks)),
+        (audio(), rl.mix({"noisy": noisy}, {"noisy": 1})),
+        (images(crop="center"), images()),
+    ]:
+        np.testing.assert_array_equal(judge.predict(augmented).predictions, judge.predict(plain).predictions)
 
 
 class Pooled(torch.nn.Module):
@@ -180,7 +239,7 @@ def test_what_a_loader_cannot_honour_is_said(tmp_path):
     with pytest.raises(rl.LoaderError, match="lost their weight"):
         copying.train()
     (collating := trainer(CLASSES, tmp_path, 4)).data_collator = lambda rows: rows
-    with pytest.warns(UserWarning, match="data_collator is not used"):
+    with pytest.raises(rl.LoaderError, match="data_collator would not be used"):
         collating.evaluate()
 
 
@@ -273,6 +332,8 @@ def on_two(folder):
     for name, task in {"classes": CLASSES, "tokens": TOKENS}.items():
         (whole := trainer(task, folder, 3, 2, name, eval_strategy="steps", eval_steps=3)).train()
         assert_same_weights(whole.model, trained(task, folder, steps_of(folder, 12)))
+    (averaged := trainer(CLASSES, folder, 6, kind=OwnLoss, save_strategy="no")).train()
+    assert_same_weights(averaged.model, trained(CLASSES, folder, steps_of(folder, 12)))
     (counting := trainer(TOKENS, folder, 1, 6, save_strategy="no", include_num_input_tokens_seen="all")).train()
     assert counting.state.num_input_tokens_seen == 2 * sum(len(models.samples(folder)[at][0]) for at in GOOD)
 

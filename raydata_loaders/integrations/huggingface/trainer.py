@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,39 @@ from accelerate.utils import recursively_apply
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput
 
+from raydata_loaders.arrays import NO_LABEL
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.integrations.huggingface.evaluation import Evaluation
+from raydata_loaders.integrations.huggingface.evaluation import Evaluation, plain
 from raydata_loaders.integrations.huggingface.feed import Feed
-from raydata_loaders.integrations.huggingface.inputs import Inputs, Signature
-from raydata_loaders.loader import Loader, maker_of
-from raydata_loaders.notices import warn
+from raydata_loaders.integrations.huggingface.inputs import Inputs, Signature, without_rows
+from raydata_loaders.loader import Loader
 
 _STATE_NAME = "loader_state.json"
+_PADDERS = (
+    transformers.DefaultDataCollator,
+    transformers.DataCollatorWithPadding,
+    transformers.DataCollatorForSeq2Seq,
+    transformers.DataCollatorForTokenClassification,
+)
+
+
+def _only_pads(collator: Any) -> bool:
+    """Whether it does no more than a loader has done."""
+    pads = type(collator) in _PADDERS and getattr(collator, "label_pad_token_id", NO_LABEL) == NO_LABEL
+    return pads or collator is transformers.default_data_collator
+
+
+@contextlib.contextmanager
+def _setting(owner: Any, **values: Any) -> Iterator[None]:
+    """Give `owner` these attributes for a while."""
+    before = {name: vars(owner)[name] for name in values.keys() & vars(owner).keys()}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update(before)
 
 
 class Trainer(transformers.Trainer):
@@ -32,13 +58,12 @@ class Trainer(transformers.Trainer):
         trainer = Trainer(model, TrainingArguments("out"), train_dataset=train, eval_dataset=valid)
         trainer.train(resume_from_checkpoint=True)
 
-    The loader's batch size holds, not that of the arguments. Each optimizer step is on the mean over the valid
-    labels, or else rows, of all its batches on all ranks. `predicted_ids` has the id of each row that `predict` gave.
+    The loader's batch size holds, not that of the arguments. Losses and updates are the stock Trainer's on the valid
+    rows, and packed documents stay apart or it refuses. `predicted_ids` has the id of each row that `predict` gave.
     """
 
     predicted_ids: np.ndarray | None = None
     _feed: Feed | None = None
-    _evaluation: Evaluation | None = None
     _strict = True
     _first_step = 0  # `global_step` when this run began
     _before_fetch: tuple[int, dict[str, Any]] | None = None  # `global_step`, and the loader's state at that step
@@ -46,27 +71,34 @@ class Trainer(transformers.Trainer):
     def _feed_of(self, loader: Loader) -> Feed:
         if self.get_sp_size() > 1:
             raise LoaderError("DeepSpeed's sequence parallelism deals out batches itself. Use cp_size, not sp_size.")
-        collator = self.data_collator
-        if not (
-            collator is transformers.default_data_collator or type(collator) is transformers.DataCollatorWithPadding
-        ):
-            warn("data_collator is not used, as a loader's batches are finished. Do its work in loader.map_batches.")
+        if not _only_pads(self.data_collator):
+            raise LoaderError(
+                "data_collator would not be used, as a loader's batches are finished. Do its work in "
+                "loader.map_batches, as transforms.MaskTokens does for masking, and leave it out."
+            )
         self._set_signature_columns_if_needed()
+        keeps_labels = self.label_smoother is not None or self.compute_loss_func is not None
         signature = Signature(
-            self._signature_columns or (), not self.args.remove_unused_columns, self._loss_shifts_labels
+            self._signature_columns or (),
+            not self.args.remove_unused_columns,
+            getattr(self.model, "config", None),
+            getattr(self.model, "prepare_decoder_input_ids_from_labels", None) if keeps_labels else None,
         )
-        # The ranks of one replica are neighbours, in the meshes of both Accelerate and transformers.
-        sharing, group = self.get_tp_size() * self.get_cp_size(), maker_of(loader).batches.options.group
-        place = self.accelerator.process_index // sharing, self.accelerator.num_processes // sharing
-        rank, world_size = group.rank_and_size() if group else place
-        return Feed(loader, signature, rank, world_size, self.args.device, self.args.dataloader_pin_memory)
+        return Feed(loader, signature, self)
 
     # The position
 
-    def train(self, *args: Any, strict: bool = True, **kwargs: Any) -> Any:
+    def train(
+        self,
+        resume_from_checkpoint: str | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+        *,
+        strict: bool = True,
+    ) -> Any:
         """As in `transformers`. `strict` is passed to the loader's `load_state_dict` on a resume."""
         self._strict = strict
-        return super().train(*args, **kwargs)
+        return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._feed, self._before_fetch = None, None
@@ -89,7 +121,7 @@ class Trainer(transformers.Trainer):
             loader.set_epoch(loader.epoch + 1)  # or else the next line would leave it inside the current epoch
             loader.set_epoch(int(saved.epoch or 0))
         elif (path := Path(checkpoint, _STATE_NAME)).exists():
-            loader.load_state_dict(json.loads(path.read_text()), self._strict)
+            loader.load_state_dict(json.loads(path.read_text()), strict=self._strict)
         else:
             raise LoaderError(
                 f"{path} is missing, so the checkpoint is not from a run on a loader. Set ignore_data_skip=True to go "
@@ -159,33 +191,18 @@ class Trainer(transformers.Trainer):
 
     # The loss
 
-    @contextlib.contextmanager
-    def _mean_of_one_batch(self) -> Iterator[None]:
-        """Whether or not a model heeds `num_items_in_batch`, `compute_loss` then gives the mean over its own batch."""
-        before = self.args.average_tokens_across_devices, self.loss_is_scaled_for_ga
-        self.args.average_tokens_across_devices, self.loss_is_scaled_for_ga = False, False
-        try:
-            yield
-        finally:
-            self.args.average_tokens_across_devices, self.loss_is_scaled_for_ga = before
-
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        items = super()._get_num_items_in_batch(batch_samples, device)
-        if items is None or not any(isinstance(inputs, Inputs) for inputs in batch_samples):
-            return items
-        # The Trainer divides by this, for a sum over all ranks, which is not taken here.
-        return items * self.get_tp_size()
-
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         if self._feed is None:
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         self._before_fetch = self.state.global_step, self._feed.loader.state_dict()
         batches = [next(epoch_iterator) for _ in range(num_batches)]
-        counts = self.accelerator.gather(torch.tensor([sum(inputs.count for inputs in batches)], device=device))
-        total = max(int(counts.sum()), 1)
-        for inputs in batches:
-            inputs.weight = inputs.count * len(counts) / total  # Gradients are averaged over the ranks.
-        return batches, None
+        counts = self.accelerator.gather(torch.tensor([[inputs.count for inputs in batches]], device=device))
+        for inputs, total in zip(batches, counts.sum(0).tolist(), strict=True):
+            inputs.weight = inputs.count * len(counts) / max(total, 1)
+        items = self._get_num_items_in_batch(
+            [each if len(each.ids) else without_rows(each) for each in batches], device
+        )
+        return batches, items.where(items > 0, 1) if torch.is_tensor(items) else items
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         if self._feed is None:
@@ -194,22 +211,20 @@ class Trainer(transformers.Trainer):
             raise LoaderError(
                 "training_step got a copy of its inputs, which has lost their weight. Change them in place."
             )
-        arguments = Inputs(self._feed.arguments_to_train_on(inputs))
-        accumulated = self.current_gradient_accumulation_steps
-        # The Trainer divides the loss by this. Weighing it here, not in `compute_loss`, leaves that to subclasses.
-        self.current_gradient_accumulation_steps: Any = 1 / inputs.weight if inputs.weight else math.inf
-        with self._mean_of_one_batch():
-            loss = super().training_step(model, arguments, self._get_num_items_in_batch([arguments], self.args.device))
-        self.current_gradient_accumulation_steps = accumulated
+        # The Trainer divides by this only where a loss is its own batch's mean. Ranks may have unequal shares.
+        divisor = self.current_gradient_accumulation_steps / inputs.weight if inputs.weight else math.inf
+        scaled = self.loss_is_scaled_for_ga if inputs.weight else False
+        with _setting(self, current_gradient_accumulation_steps=divisor, loss_is_scaled_for_ga=scaled):
+            loss = super().training_step(model, self._feed.arguments_to_train_on(inputs), num_items_in_batch)
         if not len(inputs.ids):  # The Trainer goes on to count their tokens.
-            inputs.update({key: value[:0] for key, value in inputs.items() if torch.is_tensor(value)})
+            inputs.update(without_rows(inputs))
         return loss
 
     # Evaluation and prediction
 
     def _evaluation_of(self, loader: Loader) -> Evaluation:
-        """A loader of its own is at the top of epoch 0, so every pass sees the same crops."""
-        return Evaluation(self._feed_of(loader.with_options(shuffle=False, drop_last=False)), self.accelerator)
+        feed = self._feed_of(plain(loader, self.train_dataset))
+        return Evaluation(feed, self.accelerator, self.args.logging_nan_inf_filter)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         own: Any = self.eval_dataset
@@ -221,11 +236,10 @@ class Trainer(transformers.Trainer):
             return self._evaluation_of(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
-        if self._evaluation is not None and loss is not None:
-            self._evaluation.add_loss(loss, inputs.count)
-        return loss, logits, labels
+    def _items_of_this_rank(self, count: Callable[..., Any], *args: Any) -> Any:
+        """The Trainer divides its `count` by the ranks that share a batch, as if it had summed over all."""
+        items = count(*args)
+        return None if items is None else items * self.get_tp_size()
 
     def evaluation_loop(
         self,
@@ -238,12 +252,15 @@ class Trainer(transformers.Trainer):
         arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         if not isinstance(dataloader, Evaluation):
             return super().evaluation_loop(*arguments)
-        gather, self.gather_function, self._evaluation = self.gather_function, dataloader.gather, dataloader
-        try:
-            with self._mean_of_one_batch():
-                output = super().evaluation_loop(*arguments)
-        finally:
-            self.gather_function, self._evaluation = gather, None
+        # Each rank's loss is that of its own batch, so the mean is the same on any number of them.
+        averages = self.args.average_tokens_across_devices and self.args.world_size == 1
+        methods = {
+            "gather_function": dataloader.gather,
+            "prediction_step": functools.partial(dataloader.step, self.prediction_step),
+            "_get_num_items_in_batch": functools.partial(self._items_of_this_rank, self._get_num_items_in_batch),
+        }
+        with _setting(self, **methods), _setting(self.args, average_tokens_across_devices=averages):
+            output = super().evaluation_loop(*arguments)
         if output.metrics and f"{metric_key_prefix}_loss" in output.metrics:
             output.metrics[f"{metric_key_prefix}_loss"] = dataloader.mean_loss()
         output = output._replace(num_samples=dataloader.num_samples)
