@@ -1,1 +1,1 @@
-"""The five kinds of data, each as a loader and as a plain Dataset."""
+"""The public functions that belong to no one kind of data, and the two routes that every kind takes."""

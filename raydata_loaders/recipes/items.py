@@ -6,20 +6,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from typing_extensions import Unpack
 
 from raydata_loaders.batches.items import ItemBatches, Items
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.loader import Loader
-from raydata_loaders.options import shared, whole
+from raydata_loaders.options import LoaderKeywords, shared, whole
 from raydata_loaders.runtime.engines import on_ray
 from raydata_loaders.runtime.ray.sending import why_unsendable
 
 
 def _count(dataset: Any) -> int:
-    if hasattr(dataset, "map_batches"):
-        raise TypeError(
-            "A Ray Dataset has no indexes. Write it with prepare(dataset, out), and open that in table_loader."
-        )
     iterable = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
     by_name = isinstance(dataset, Mapping) and dataset and 0 not in dataset
     if (
@@ -60,13 +57,26 @@ def _refuse_unsendable(dataset: Any, collate_fn: Any) -> None:
             )
 
 
+def _of_ray_dataset(dataset: Any, batch_size: int, collate_fn: Any, budget: bool, options: LoaderKeywords) -> Loader:
+    from raydata_loaders.datasets.chain import maker_of_dataset
+    from raydata_loaders.datasets.collate import collate
+
+    if budget or collate_fn not in (None, collate):
+        raise LoaderError(
+            "collate_fn=, lengths= and max_tokens= are for datasets with indexes. On a Ray Dataset, use map_batches "
+            "and Bucket."
+        )
+    return Loader(maker_of_dataset(dataset)).with_options(batch_size=batch_size, **options)
+
+
 def dataset_loader(
     dataset: Any,
     batch_size: int,
+    *,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     lengths: Sequence[int] | np.ndarray | None = None,
     max_tokens: int | None = None,
-    **options: Any,
+    **options: Unpack[LoaderKeywords],
 ) -> Loader:
     """The items of anything with `len()` and indexes, such as a torch or Hugging Face dataset. An id is an index.
 
@@ -76,7 +86,12 @@ def dataset_loader(
     their keys, a tuple's parts are "0", "1" and so on, and any other item is "item". Strings stay out of a batch, and
     `locate` gives them. Rows that differ in length are padded, unless `collate_fn` makes the batch. With each item's
     length in `lengths`, `max_tokens` buckets them and bounds B x T in place of B. See `Loader` for the shared keywords.
+
+    It also takes a Ray Dataset that begins with a `read_*` function and goes on with steps that keep the rows. The
+    reader's keywords are then the defaults, so it is shuffled only if the Dataset is.
     """
+    if hasattr(dataset, "streaming_split"):
+        return _of_ray_dataset(dataset, batch_size, collate_fn, lengths is not None or max_tokens is not None, options)
     max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens)
     chosen = shared(options, batch_size=batch_size if max_tokens else whole("batch_size", batch_size))
     if collate_fn is not None and not callable(collate_fn):

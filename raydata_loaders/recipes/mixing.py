@@ -15,6 +15,7 @@ from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.loader import Loader, maker_of
 from raydata_loaders.options import whole
 from raydata_loaders.plan.timeline import Stage
+from raydata_loaders.runtime.calls import runner
 
 Weights = Mapping[str, float]
 
@@ -39,6 +40,7 @@ def _stage(start: Any, weights: Any, names: Sequence[str]) -> Stage:
 def mix(
     loaders: Mapping[str, Loader],
     weights: Weights | Sequence[tuple[int, Weights]],
+    *,
     epoch_samples: int | None = None,
     seed: int = 0,
 ) -> Loader:
@@ -74,4 +76,4 @@ def mix(
     errors: Any = {"on_error": "skip", "max_errors": None if None in budgets else sum(budgets)} if budgets else {}
     options = dataclasses.replace(members[0].batches.options, seed=seed, drop_last=False, **errors)
     epoch_samples = None if epoch_samples is None else whole("epoch_samples", epoch_samples)
-    return Loader(BlockMaker(Mixture(members, stages, epoch_samples, options)))
+    return Loader(BlockMaker(Mixture(members, stages, epoch_samples, options, runner)))

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError
+from raydata_loaders.index.reader import Reader
 from raydata_loaders.loader import Loader, maker_of
 from raydata_loaders.options import DatasetOptions, Options
-from raydata_loaders.sources.reading import Reader
 
 if TYPE_CHECKING:
     from ray.data import Dataset
