@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from raydata_loaders.cli.recognise import recognise
-from raydata_loaders.cli.terminal import say
+from raydata_loaders.kinds.recognise import recognise
 from raydata_loaders.loader import Loader
 from raydata_loaders.runtime.weighting import valid_mean
+from raydata_loaders.terminal import say
 
 _WORKERS = 2
 _SEEN = 8  # The model looks at this many bytes before the target.

@@ -14,17 +14,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import raydata_loaders
-from raydata_loaders.cli import columns, packed, recognise, report, sessions, speech
-from raydata_loaders.cli.terminal import printable, say, show_warning
+from raydata_loaders.cli import report
+from raydata_loaders.cli.plot import plot
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.location import resolve
-from raydata_loaders.loader import Loader, maker_of
+from raydata_loaders.index import cache
+from raydata_loaders.index.store.manifest import MEND, is_store, read_manifest
+from raydata_loaders.index.store.verify import problems
+from raydata_loaders.kinds.recognise import recognise
+from raydata_loaders.kinds.registry import KINDS
 from raydata_loaders.options import shared
 from raydata_loaders.recipes.prepare import prepare
 from raydata_loaders.runtime.calls import runner
-from raydata_loaders.scan.verifying import problems
-from raydata_loaders.store import cache
-from raydata_loaders.store.manifest import MEND, is_store, read_manifest
+from raydata_loaders.terminal import printable, say, show_warning
 
 
 def _keyword(text: str) -> tuple[str, Any]:
@@ -56,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
 
     def data_flags(sub: argparse.ArgumentParser, engine: str | None) -> None:
         sub.add_argument("path", metavar="PATH", help="a file, folder, glob, URI or store")
-        sub.add_argument("--recipe", choices=list(recognise.RECIPES), help="the kind of data (default: recognise it)")
+        recipes = sorted(name for name, kind in KINDS.items() if kind.loader)
+        sub.add_argument("--recipe", choices=recipes, help="the kind of data (default: recognise it)")
         sub.add_argument(
             "--set",
             action="append",
@@ -106,54 +109,31 @@ def _demo(args: argparse.Namespace) -> None:
     demo(args.data, args.steps, args.cache_dir)
 
 
-def _open(guess: recognise.Guess, given: dict[str, Any], engine: str | None) -> Loader:
-    """With all bad data skipped, so that the report can list it."""
-    lenient = {"on_error": "skip", "max_errors": None, "engine": engine or guess.engine}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # The report has the notices and the bad data.
-        if guess.recipe == "tokens" and "seq_len" not in given:
-            guess.keywords["seq_len"] = packed.fitting_length(guess, lenient)
-        loader = guess.load(**lenient)
-    if guess.listing and "on_error" not in given:
-        bad = maker_of(loader).batches.skipped()
-        if guess.recipe == "sessions":
-            sessions.check_skipped(guess.shown(), bad)
-        elif guess.recipe in ("sentences", "tokens", "table"):
-            columns.check_skipped(guess.listing, bad, given)
-    return loader
-
-
 def _inspect(args: argparse.Namespace) -> None:
     keywords = _keywords(args) | ({"batch_size": args.batch_size} if args.batch_size else {})
-    guess = recognise.recognise(args.path, args.recipe, keywords)
-    if guess.recipe == "pgn":
+    guess = recognise(args.path, args.recipe, keywords)
+    if found := guess.kind.conversion(guess):
         if args.plot or args.batch is not None:
             guess.notes.append("No plot was written and no batch is listed, as games have none. Inspect the shards.")
-        found = report.of_games(guess)
     else:
-        if guess.recipe == "audio":
-            guess, loader = speech.inspected(guess, keywords, lambda each: _open(each, keywords, args.engine))
-        else:
-            loader = _open(guess, keywords, args.engine)
+        guess, loader = guess.kind.inspect(guess, args.engine)
         found = report.of_loader(guess, loader, args.world_size, args.batch, args.epoch)
         if args.plot:
-            from raydata_loaders.cli.plot import plot
-
             batch, epoch = report.shown_batch(loader, args.world_size, args.batch, args.epoch)
             found["notes"] += plot(guess, loader, batch, epoch, args.plot)
-    say(json.dumps(found, indent=1) if args.json else report.render(found))
+    say(*(json.dumps(found, indent=1).splitlines() if args.json else report.render(guess.kind, found)))
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    guess = recognise.recognise(args.path, args.recipe, _keywords(args))
+    guess = recognise(args.path, args.recipe, _keywords(args))
     for note in guess.notes:
         say(f"note: {note}")
     done = prepare(loader := guess.load(engine=args.engine), args.out, shuffle=args.shuffle)
-    if guess.recipe == "audio":
-        speech.fit(guess, loader, _keywords(args))
+    guess.kind.fit(guess, loader)
     say(
         f"{done['samples']:,} samples in {done['shards']:,} shards, {report.size(done['bytes'])}; "
-        f"{done['written']:,} shards written now. Load it with:\n  {guess.line(args.out)}"
+        f"{done['written']:,} shards written now. Load it with:",
+        f"  {guess.line(args.out)}",
     )
 
 
@@ -165,7 +145,7 @@ def _verify(args: argparse.Namespace) -> None:
     with runner(shared({"engine": args.engine})) as run:
         found = problems(folder, manifest, run)
     if found:
-        raise LoaderError("".join(f"{problem}.\n" for problem in found) + MEND)
+        raise LoaderError(*(f"{problem}." for problem in found), MEND)
     size = report.size(sum(shard.bytes for shard in manifest.shards))
     say(f"{folder}: all {len(manifest.shards):,} shards are sound ({size}, store version {manifest.version}).")
 
@@ -190,9 +170,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             warnings.showwarning = show_warning
             args.run(args)
     except (LoaderError, TypeError) as error:  # A wrong --set is a TypeError.
-        names_keyword = hasattr(args, "set") and re.search(r" [a-z_]+=", str(error))
-        hint = "\nOn this command line, give a keyword as --set NAME=VALUE." if names_keyword else ""
-        sys.exit(printable(f"error: {error}{hint}"))
+        lines = error.lines() if isinstance(error, LoaderError) else [str(error)]
+        if hasattr(args, "set") and re.search(r" [a-z_]+=", str(error)):
+            lines.append("On this command line, give a keyword as --set NAME=VALUE.")
+        sys.exit(f"error: {printable(lines)}")
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.packed import Packed
-from raydata_loaders.cli import packed, speech
-from raydata_loaders.cli.recognise import Guess
-from raydata_loaders.cli.terminal import one_line
 from raydata_loaders.errors import some
+from raydata_loaders.index.protocols import Describing, Previewing
+from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds.kind import SAMPLED, Guess, Kind, histogram
 from raydata_loaders.loader import Loader, maker_of
 from raydata_loaders.options import whole
 from raydata_loaders.plan.batches import Plan
 from raydata_loaders.plan.buckets import Buckets, by_budget
 from raydata_loaders.plan.ranks import count_steps
-from raydata_loaders.sources.protocols import Describing, Previewing
 from raydata_loaders.transforms.padding import Rectangles
 
-_SAMPLED = 1_000_000  # Lengths and padding of larger data are estimated from this many samples.
-_BINS = 10
+_PLACE = ("epoch", "rank", "file", "row", "line", "record")
 _ACCESS = {
     "local": "in place, from the local file system",
     "staged": "by ranged requests at first, while a copy is staged on each node",
@@ -39,23 +37,17 @@ def size(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
-def _histogram(lengths: np.ndarray, unit: str) -> dict[str, Any]:
-    low, high = int(lengths.min()), int(lengths.max())
-    width = -(-(high - low + 1) // _BINS)
-    counts = np.bincount((lengths - low) // width).tolist()
-    bins = [
-        {"from": low + at * width, "to": min(high, low + (at + 1) * width - 1), "samples": n}
-        for at, n in enumerate(counts)
-    ]
-    return {"unit": unit, "min": low, "median": float(np.median(lengths)), "max": high, "histogram": bins}
-
-
 def _padding(lengths: np.ndarray, buckets: Buckets) -> float:
     assert buckets.rows is not None
     plan = Plan(buckets.sizes, buckets.rows, seed=0, shuffle=True)
     places, sizes = plan.batches(0, np.arange(plan.num_batches))
     padded = Rectangles.around(lengths[places if buckets.order is None else buckets.order[places]], sizes).starts[-1]
     return round(1 - float(lengths.sum()) / padded, 4) if padded else 0.0
+
+
+def _beside(taken: Collection[str], columns: Mapping[str, Any]) -> dict[str, Any]:
+    """As in `locate`, a column whose name is taken gets an underscore."""
+    return {f"{name}_" if name in taken else name: value for name, value in columns.items()}
 
 
 def _step(loader: Loader, batches: Indexed | Packed, step: int, world_size: int, epoch: int) -> list[dict[str, Any]]:
@@ -69,8 +61,9 @@ def _step(loader: Loader, batches: Indexed | Packed, step: int, world_size: int,
             by_row = {"valid": batch["valid"]} if isinstance(batches, Packed) else batch
             scalars = {name: values[row].tolist() for name, values in by_row.items() if values[row].numel() == 1}
             shown = {name: value for name, value in scalars.items() if not isinstance(value, complex)}
-            where = loader.locate(sample, epoch=epoch)
-            samples.append({"epoch": epoch, "rank": k % world_size, "id": sample, **where, **shown})
+            place = {"epoch": epoch, "rank": k % world_size}
+            place |= {"id": sample, **_beside(place, loader.locate(sample, epoch=epoch))}
+            samples.append(place | _beside([name for name in _PLACE if name in place], shown))
             if isinstance(batches.reader, Previewing):
                 samples[-1]["preview"] = batches.reader.preview(batch, row)
     return samples
@@ -82,12 +75,13 @@ def _form(value: Any) -> dict[str, Any]:
     return {"shape": list(getattr(value, "shape", ())), "dtype": dtype}
 
 
-def shown_batch(loader: Loader, world_size: int, step: int | None, epoch: int) -> tuple[dict[str, Any], int]:
+def shown_batch(loader: Loader, world_size: int, step: int | None, epoch: int) -> tuple[Batch, int]:
     """Rank 0's batch at a step that counts on through the epochs, and the epoch that it lies in."""
     batches = maker_of(loader).batches
     steps = count_steps(batches.num_batches, world_size, batches.options.drop_last)
     later, step = divmod(whole("--batch", step or 0, 0), steps)
-    return loader.batch(step * world_size, epoch + later), epoch + later
+    tensors = {name: t for name, t in loader.batch(step * world_size, epoch + later).items() if hasattr(t, "numpy")}
+    return {name: (t.float() if t.is_floating_point() else t).numpy() for name, t in tensors.items()}, epoch + later
 
 
 def of_loader(guess: Guess, loader: Loader, world_size: int, step: int | None, epoch: int) -> dict[str, Any]:
@@ -95,19 +89,19 @@ def of_loader(guess: Guess, loader: Loader, world_size: int, step: int | None, e
     assert isinstance(batches, Indexed | Packed)
     reader, stats = batches.reader, loader.stats()
     index = reader.catalog.index
-    ids = np.arange(0, loader.num_samples, -(-loader.num_samples // _SAMPLED))
+    ids = np.arange(0, loader.num_samples, -(-loader.num_samples // SAMPLED))
     batch = loader.batch(0, epoch)
     batch_size = batches.options.batch_size
     described = reader.describe(ids) if isinstance(reader, Describing) else None
     classes = described.classes if described else {}
     found = {
         "path": guess.shown(),
-        "recipe": guess.recipe,
+        "recipe": guess.kind.name,
         "prepared": reader.catalog.about.prepared,
         "files": int(np.count_nonzero(np.diff(index.starts))),
         "bytes": int(index.arrays["sizes"][np.diff(index.starts) > 0].sum()),
         "access": stats["access"],
-        "helpful_run": batches.helpful_run(),
+        "helpful_run": batches.helpful_run() if stats["access"] == "ranged" else None,
         "samples": loader.num_samples,
         "keys": {name: _form(value) for name, value in batch.items()},
         "batch_size": batch_size,
@@ -122,73 +116,34 @@ def of_loader(guess: Guess, loader: Loader, world_size: int, step: int | None, e
     }
     if len(stats["skipped"]) > 100:
         found["python"] = guess.line(on_error="skip", max_errors=len(stats["skipped"]))
-    if described and (guess.recipe != "table" or np.ptp(described.lengths)):
+    if described:
         unit, lengths = described.unit, described.lengths
-        found["lengths"] = _histogram(lengths, unit)
-        if guess.recipe in ("sentences", "audio") and batch_size:
+        found["lengths"] = histogram(lengths, unit)
+        if guess.kind.bucket_keywords and batch_size:
             budget = max(int(lengths.max()), round(batch_size * float(lengths.mean())), 1)
             found["padding"] = {
                 "without_buckets": _padding(lengths, Buckets(None, np.array([len(lengths)]), np.array([batch_size]))),
                 "with_buckets": _padding(lengths, by_budget(lengths, budget)),
-                "using": f"max_tokens={budget}"
-                if guess.recipe == "sentences"
-                else f"len_crop=None, max_frames={budget}",
+                "using": guess.kind.bucket_keywords.format(budget),
             }
-    if isinstance(batches, Packed):
-        shown, its_epoch = shown_batch(loader, world_size, step, epoch)
-        found["packed"] = packed.totals(batches)
-        found["lengths"] = _histogram(packed.document_lengths(batches, _SAMPLED), "tokens")
-        found["row"] = packed.decoded(batches, int(shown["id"][0]), its_epoch, packed.decoder(batches, guess.tokenizer))
-    if guess.recipe == "sentences" and loader.vocab:
-        found["vocabulary"] = len(loader.vocab)
-    rows = np.diff(index.starts)
-    if (
-        guess.recipe == "sentences"
-        and guess.listing
-        and len(rows) == 2
-        and rows[0] == rows[1]
-        and index.name(0).endswith(".txt")
-    ):
-        pair = {key: reader.catalog.shown(at) for at, key in enumerate(("source", "target"))}
-        found["notes"].append(f"Both files have {rows[0]:,} lines. If those are pairs, pass {pair} as the path.")
-    if guess.recipe == "audio":
-        found["sound"] = speech.summary(loader)
-    if guess.recipe == "sessions":
-        found["sessions"] = {session.name: list(session.shape) for session in loader.sessions}
+    guess.kind.add_facts(found, guess, loader, *shown_batch(loader, world_size, step, epoch))
     if step is not None:
         found["batch"] = _step(loader, batches, step, world_size, epoch)
     return found
 
 
-def of_games(guess: Guess) -> dict[str, Any]:
-    assert guess.listing is not None
-    sizes = guess.listing.stats[[".pgn" in name.lower() for name in guess.listing.names], 0].tolist()
-    return {
-        "path": guess.shown(),
-        "recipe": "pgn",
-        "files": len(sizes),
-        "bytes": sum(sizes),
-        "notes": guess.notes,
-        "convert": f"python -m jobs.pgn_to_shards {shlex.quote(guess.shown())} shards",
-        "python": "rl.chess_loader('shards', batch_size=256)",
-    }
-
-
-def render(found: dict[str, Any]) -> str:
+def render(kind: Kind, found: dict[str, Any]) -> list[str]:
     store = ", a prepared store" if found.get("prepared") else ""
     lines = [f"{found['path']}: {found['recipe']}{store}", f"  files      {found['files']:,} ({size(found['bytes'])})"]
-    if "convert" in found:
-        lines += ["", "Games become shards first. In a checkout of raydata-loaders, run:", f"  {found['convert']}"]
-    else:
-        lines += _contents(found)
+    lines += kind.summary_lines(found) if "convert" in found else _contents(kind, found)
     if found["notes"]:
         lines += ["", "Notes:", *(f"  {note}" for note in found["notes"])]
     lines += ["", "Load it with:", "  import raydata_loaders as rl"]
     lines += ["  import transformers"] * ("=transformers." in found["python"])
-    return "\n".join(map(one_line, [*lines, f"  loader = {found['python']}"]))
+    return [*lines, f"  loader = {found['python']}"]
 
 
-def _contents(found: dict[str, Any]) -> list[str]:
+def _contents(kind: Kind, found: dict[str, Any]) -> list[str]:
     lines = [
         f"  samples    {found['samples']:,}",
         f"  steps      {found['steps']:,} an epoch, at batch size {found['batch_size']} "
@@ -196,12 +151,7 @@ def _contents(found: dict[str, Any]) -> list[str]:
     ]
     advice = f"; shuffle_run={found['helpful_run']} would take fewer" if found["helpful_run"] else ""
     lines.append(f"  read       {found['access']}: {_ACCESS[found['access']]}{advice}")
-    if "packed" in found:
-        lines += packed.summary_lines(found["packed"])
-    if "sound" in found:
-        lines += speech.summary_lines(found["sound"])
-    if "vocabulary" in found:
-        lines.append(f"  vocabulary {found['vocabulary']:,} tokens")
+    lines += kind.summary_lines(found)
     if padding := found.get("padding"):
         lines.append(
             f"  padding    {padding['without_buckets']:.1%} of whole samples without buckets, "
@@ -217,12 +167,9 @@ def _contents(found: dict[str, Any]) -> list[str]:
         for item in lengths["histogram"]:
             bar = "#" * -(-30 * item["samples"] // most)
             lines.append(f"  {item['from']:>7,} - {item['to']:<7,} {item['samples']:>9,} {bar}")
-    if "row" in found:
-        lines += packed.row_lines(found["row"])
     for name, table in found["tables"].items():
         lines += ["", f"{name} ({len(table):,}):", "  " + some([f"{k} ({n:,})" for k, n in table.items()], 12)]
-    if sessions := found.get("sessions"):
-        lines += ["", "Sessions [trials, time, neurons]:", "  " + some([f"{k} {v}" for k, v in sessions.items()], 20)]
+    lines += kind.detail_lines(found)
     if found["notices"]:
         lines += ["", "Notices:", *(f"  {notice}" for notice in found["notices"])]
     if found["bad"]:

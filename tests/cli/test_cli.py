@@ -122,3 +122,18 @@ def test_inspect_says_how_storage_is_read_as_stats_does(cli, tmp_path):
                 rl.token_loader(uri, 8, 2, dtype="uint16", limits=limits, engine="inline").stats()["access"] == access
             )
             assert f"read       {access}: " in cli("inspect", uri, "--set", "dtype=uint16", "--set", f"limits={limits}")
+
+
+def test_a_line_break_in_a_name_cannot_forge_a_line_of_an_error(cli, tmp_path):
+    path = inputs.write(tmp_path / "a\nloader = 1\n.jsonl", "not json\n")
+    with pytest.raises(SystemExit) as error:
+        cli("inspect", path, "--recipe", "sentences")
+    first, second = str(error.value).split("\n")
+    assert first.endswith("there are no samples.") and r"a\nloader = 1\n.jsonl, line 1" in second
+
+
+def test_columns_do_not_replace_a_samples_place(cli, tmp_path):
+    path = inputs.write(tmp_path / "a.csv", "epoch,rank,file,row\n44,55,77,88\n")
+    (sample,) = json.loads(cli("inspect", path, "--recipe", "table", "--batch", 0, "--json"))["batch"]
+    assert [sample[name] for name in ("epoch", "rank", "file", "row")] == [0, 0, str(path), 0]
+    assert [sample[name] for name in ("epoch_", "rank_", "file_", "row_")] == [44, 55, 77, 88]

@@ -35,7 +35,7 @@ def test_unlike_corpora_are_told_apart_and_not_skipped(cli, tmp_path):
 def test_one_unlike_file_among_many_is_found_and_a_damaged_one_is_skipped(cli, tmp_path):
     for number in range(40):
         docs.jsonl(tmp_path / f"{number:02}.jsonl", ["some words"])
-    write(tmp_path / "02.parquet", b"junk")
+    write(tmp_path / "02b.parquet", b"junk")
     assert "on_error='skip'" in cli("inspect", tmp_path)
     docs.jsonl(tmp_path / "01.jsonl", [{"body": "other words"}])
     with pytest.raises(SystemExit, match="01.jsonl: 'body'"):
@@ -80,8 +80,7 @@ def test_a_table_shows_its_classes_and_the_lengths_of_its_lists(cli, tmp_path):
 
 def test_the_store_of_a_users_source_is_a_table(cli, tmp_path):
     path = write(tmp_path / "a.num", "1 2\n3\n")
-    with pytest.warns(UserWarning, match="one draw"):
-        rl.prepare(rl.Loader(Numbers(), path, batch_size=2, engine="inline"), tmp_path / "store")
+    rl.prepare(rl.Loader(Numbers(), path, batch_size=2, engine="inline"), tmp_path / "store", freeze_draws=True)
     assert "values" in json.loads(cli("inspect", tmp_path / "store", "--json"))["keys"]
 
 
@@ -91,3 +90,14 @@ def test_texts_that_may_be_pairs_or_conll_say_how_to_read_them_so(cli, tmp_path)
     path = write(tmp_path / "eng.train", "From O\nParis B-LOC\n\n" * 30)
     assert "format=txt, csv, tsv, jsonl or conll" in cli("inspect", path)
     assert json.loads(cli("inspect", path, "--set", "format=conll", "--json"))["samples"] == 30
+
+
+def test_times_that_python_cannot_hold_are_shown(cli, tmp_path):
+    far = pa.array([2**60, 1], pa.timestamp("ms"))
+    columns = {
+        "far": far,
+        "pair": pa.FixedSizeListArray.from_arrays(far, 1),
+        "box": pa.StructArray.from_arrays([far], "t"),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    assert {"far", "pair", "box.t"} <= set(json.loads(cli("inspect", tmp_path / "a.parquet", "--json"))["keys"])

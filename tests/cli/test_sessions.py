@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import raydata_loaders as rl
-from raydata_loaders.cli.sessions import nwb_advice
 from raydata_loaders.files.listing import list_files
 from raydata_loaders.files.location import resolve
+from raydata_loaders.kinds.sessions.kind import nwb_advice
 from tests.nwb_files import table, write_nwb
 
 ONE, TWO = table((0, 1)), table((0, 1), (1, 2))

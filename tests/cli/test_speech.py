@@ -54,11 +54,12 @@ def test_the_crop_suits_the_clips_and_transcripts_beside_them_are_found(cli, tmp
     assert inspect(cli, tmp_path)["sound"]["transcripts"] == {"tokens": 2, "vocabulary": 4, "first": "NO"}
 
 
-@pytest.mark.filterwarnings("ignore:.*it lists utterances")
-def test_a_manifest_that_does_not_open_leaves_the_clips_and_prepare_never_picks_one(cli, tmp_path):
+def test_a_manifest_that_does_not_open_names_the_clips_and_prepare_never_picks_some(cli, tmp_path):
     inputs.clips(tmp_path / "raw", 3)
     inputs.write(tmp_path / "raw" / "wav.scp", "u sox a.sph -t wav - |\n")
-    found = inspect(cli, tmp_path / "raw")
-    assert found["samples"] == 3 and "commands are never run" in found["notes"][0]
+    with pytest.raises(SystemExit, match=r"commands are never run.*For the clips alone.*raw/\*\*/\*.flac"):
+        cli("inspect", tmp_path / "raw")
+    assert inspect(cli, tmp_path / "raw" / "**" / "*.flac")["samples"] == 3
     inputs.write(tmp_path / "raw" / "wav.scp", "u speaker0/0.flac\n")
-    assert cli("prepare", tmp_path / "raw", tmp_path / "store", "--engine", "inline").startswith("3 samples")
+    with pytest.raises(SystemExit, match="both clips and lists of utterances"):
+        cli("prepare", tmp_path / "raw", tmp_path / "store", "--engine", "inline")

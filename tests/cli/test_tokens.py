@@ -100,3 +100,15 @@ def test_a_step_lists_the_documents_of_its_epoch_in_the_flattened_form_too(cli, 
     assert [row["documents"] for row in found["batch"]] == [row["documents"] for row in located]
     assert [it["document"] for it in found["row"]["documents"]] == [it["document"] for it in located[0]["documents"]]
     assert found["keys"]["max_length_q"] == {"shape": [], "dtype": "int"}
+
+
+def test_alpacas_input_joins_the_prompt_and_sharegpt_is_known_for_chats(cli, tmp_path):
+    rows = [
+        {"instruction": "Say it briefly.", "input": text, "output": "It was late."} for text in ("", "It was so late.")
+    ]
+    found = json.loads(cli("inspect", docs.jsonl(tmp_path / "a.jsonl", rows), "--recipe", "tokens", "--json"))
+    assert "prompt=['instruction', 'input'], text='output'" in found["python"]
+    chat = [{"from": "human", "value": "w1"}, {"from": "gpt", "value": "w2"}]
+    path = docs.jsonl(tmp_path / "b.jsonl", [{"conversations": chat, "note": "Some other words"}])
+    docs.chat_tokenizer().save_pretrained(tmp_path / "model")
+    assert "messages='conversations'" in cli("inspect", path, "--set", f"tokenizer={tmp_path / 'model'}")
