@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import raydata_loaders as rl
+from tests.streams import run_ranks
 
 V1, V2 = (Path(__file__).parent / "stored" / name for name in ("v1", "v2"))
 
@@ -22,7 +23,7 @@ def cases(folder):
 def test_a_stored_state_resumes_a_stored_store_at_the_same_batch(folder, case):
     loader = getattr(rl, case["recipe"])(folder / case["store"], engine="inline", **case["options"])
     if case["split"]:
-        loader = loader.split(case["split"], **case.get("how", {}))[0]
+        loader = loader.split(case["split"], **{"stable": False, **case.get("how", {})})[0]
     loader.load_state_dict(case["state"])
     batch = next(iter(loader))
     assert list(batch) == list(case["batch"])
@@ -39,3 +40,44 @@ def test_a_version_1_vocabulary_opens():
         1,
         3,
     ]
+
+
+PLANS = cases(V2 / "plan_defaults")
+RELEASES = ["568d1e4", "3b727c3"]
+
+
+def rows(**options):
+    path = V2 / "plan_defaults" / "rows.tsv"
+    return rl.sentence_loader(path, batch_size=4, columns="label", seed=5, engine="inline", **options)
+
+
+def rest(loader, case):
+    loader.load_state_dict(case["state"])
+    return [batch["id"].tolist() for batch in loader]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_state_of_a_split_that_followed_the_seed_names_the_keyword_that_resumes_it(release):
+    case = PLANS[release]["split"]
+    with pytest.raises(rl.LoaderError, match="stable=False"):
+        rest(rows().split([0.8, 0.2])[0], case)
+    assert rest(rows().split([0.8, 0.2], stable=False)[0], case) == case["rest"]
+
+
+def test_a_state_with_a_record_of_each_file_resumes_a_stable_split():
+    assert rest(rows().split([0.8, 0.2])[0], PLANS["stable split"]) == PLANS["stable split"]["rest"]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_state_of_buckets_that_were_filled_in_file_order_goes_on_in_them(release):
+    loader, case = rows(bucket_order="text", bucket_structure=[4]), PLANS[release]["ties"]
+    assert [batch["id"].tolist() for batch in loader][2:] != case["rest"]
+    assert rest(loader, case) == case["rest"]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_state_from_before_a_last_step_with_fillers_resumes_with_the_same_rows_in_slices(release):
+    case = PLANS[release]["last step"]
+    (step,) = run_ranks(rows(), 4, case["state"])[0]
+    assert [batch["id"].tolist() for batch in step] == [half for ids in case["rest"] for half in (ids[:2], ids[2:])]
+    assert all(batch["valid"].all() for batch in step)
