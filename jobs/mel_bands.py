@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 import raydata_loaders as rl
-from jobs import training
-from raydata_loaders.files.location import resolve
+from jobs import flags, paths
 
 _LEAST_DEVIATION = 1e-3  # A band above the recordings' bandwidth is constant.
 
@@ -41,7 +40,7 @@ def measure(paths: Any, **options: Any) -> dict[str, list[float]]:
 
 def load(path: str) -> dict[str, Any]:
     try:
-        saved = json.loads(resolve(path).read())
+        saved = json.loads(paths.read(path))
         return {"scale": saved["scale"], "shift": saved["shift"]}
     except (ValueError, KeyError, TypeError):
         raise rl.LoaderError(f"{path}: it is not JSON with scale and shift. Make it with jobs.mel_bands.") from None
@@ -54,9 +53,10 @@ def main() -> None:
     parser.add_argument("--cache-dir", help="a folder or URI that all nodes share")
     parser.add_argument("--skip-bad", action="store_true", help='on_error="skip"')
     args = parser.parse_args()
+    paths.check_output(args.out)
     bands = measure(args.data, cache_dir=args.cache_dir, on_error="skip" if args.skip_bad else "raise")
-    resolve(args.out).write_bytes(json.dumps(bands).encode())
+    paths.write(args.out, json.dumps(bands).encode())
 
 
 if __name__ == "__main__":
-    training.run(main)
+    flags.run(main, has_set=False)

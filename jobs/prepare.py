@@ -1,8 +1,8 @@
 """`raydata-loaders prepare`, for a cluster that has the package only as a job's working directory."""
 
+import runpy
 import sys
 
-from raydata_loaders.cli.main import main
-
 if __name__ == "__main__":
-    main(["prepare", *sys.argv[1:]])
+    sys.argv.insert(1, "prepare")
+    runpy.run_module("raydata_loaders", run_name="__main__")

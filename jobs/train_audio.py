@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 import raydata_loaders as rl
-from jobs import mel_bands, training
+from jobs import checkpoints, flags, mel_bands, training
 
 
 class Autoencoder(nn.Module):
@@ -35,26 +36,38 @@ class Autoencoder(nn.Module):
         return {"loss": ((rebuilt - mel).abs().mean(1) * real).sum(1) / frames}
 
 
+def with_known_speakers(make_loader: Callable[..., rl.Loader], saved: checkpoints.Saved) -> rl.Loader:
+    """A resumed run's speakers keep their ids, and new ones come after them."""
+    loader, known = make_loader(), saved.tables.get("speakers", [])
+    if loader.speakers[: len(known)] == known:
+        return loader
+    return make_loader(speakers=list(dict.fromkeys([*known, *loader.speakers])))
+
+
 def main() -> None:
-    parser = training.flags(__doc__, batch_size=16)
-    parser.add_argument("--len-crop", type=int, default=128, help="frames in a crop")
+    parser = flags.parser(__doc__, batch_size=16)
+    parser.add_argument("--len-crop", type=flags.count, default=128, help="frames in a crop")
     parser.add_argument("--speaker-embeddings", help="a .pt, .npz or .json file with a vector for each speaker")
     parser.add_argument("--bands", help="a .json file from jobs.mel_bands, in place of scale=3 and shift=6")
     args = parser.parse_args()
     bands = mel_bands.load(args.bands) if args.bands else {"scale": 3, "shift": 6}
-    options = training.loader_options(args)
-    loader = rl.audio_loader(args.data, args.len_crop, speaker_embeddings=args.speaker_embeddings, **bands, **options)
+    options = {"speaker_embeddings": args.speaker_embeddings, **bands, **flags.loader_options(args)}
+    make_loader = functools.partial(rl.audio_loader, args.data, args.len_crop, **options)
+    loader = with_known_speakers(make_loader, checkpoints.latest(args))
     example = loader.batch(0)
     n_mels = example["mel"].shape[2]
     speaker_size = example["speaker_embedding"][0].numel() if args.speaker_embeddings else n_mels
 
     def dataset(**shared: Any) -> Any:
-        crops = rl.read_audio(args.data, args.speaker_embeddings, len_crop=args.len_crop, **shared)
+        who = {"speaker_embeddings": args.speaker_embeddings, "speakers": loader.speakers}
+        crops = rl.read_audio(args.data, len_crop=args.len_crop, **(who | shared))
         return crops.map_batches(rl.transforms.Normalize(**bands))
 
     held_out = training.HoldOut(0.15, "speaker")
-    training.fit(args, lambda: Autoencoder(n_mels, speaker_size), loader, held_out, dataset=dataset)
+    tables = {"speakers": loader.speakers}
+    make_model = functools.partial(Autoencoder, n_mels, speaker_size)
+    training.fit(args, make_model, loader, held_out, dataset=dataset, tables=tables, steps={"--bands": bands})
 
 
 if __name__ == "__main__":
-    training.run(main)
+    flags.run(main)

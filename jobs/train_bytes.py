@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import raydata_loaders as rl
-from jobs import training
+from jobs import flags, training
 
 
 class ByteModel(nn.Module):
@@ -32,17 +32,17 @@ class ByteModel(nn.Module):
 
 
 def main() -> None:
-    parser = training.flags(__doc__, batch_size=128)
-    parser.add_argument("--context-size", type=int, default=128, help="bytes in a window")
+    parser = flags.parser(__doc__, batch_size=128)
+    parser.add_argument("--context-size", type=flags.count, default=128, help="bytes in a window")
     args = parser.parse_args()
-    loader = rl.byte_loader(args.data, args.context_size, normalize=False, **training.loader_options(args))
+    loader = rl.byte_loader(args.data, args.context_size, normalize=False, **flags.loader_options(args))
 
     def dataset(**shared: Any) -> Any:
         windows = rl.read_bytes(args.data, args.context_size, **shared)
-        return windows.map_batches(rl.transforms.CutAndMask(normalize=False, narrow=True))
+        return windows.map_batches(rl.transforms.CutAndMask(normalize=False))
 
     training.fit(args, ByteModel, loader, training.HoldOut(0.05), dataset=dataset)
 
 
 if __name__ == "__main__":
-    training.run(main)
+    flags.run(main)

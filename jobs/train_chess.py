@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import raydata_loaders as rl
-from jobs import training
+from jobs import checkpoints, flags, training
 
 
 class ChessModel(nn.Module):
@@ -28,17 +28,26 @@ class ChessModel(nn.Module):
 
 
 def main() -> None:
-    args = training.flags(__doc__, batch_size=256).parse_args()
-    loader = rl.chess_loader(args.data, **training.loader_options(args))
+    parser = flags.parser(__doc__, batch_size=256)
+    parser.add_argument("--valid", help="shards to validate on; if not given, about a twentieth of the shards")
+    args = parser.parse_args()
+    loader = rl.chess_loader(args.data, **flags.loader_options(args))
     example = loader.batch(0)
     if missing := {"all_inps", "all_outs", "all_vals"} - set(example):
         raise rl.LoaderError(f"The shards lack {sorted(missing)}. Make them with jobs.pgn_to_shards.")
     inputs, moves = example["all_inps"][0].numel(), example["all_outs"][0].numel()
-    # Positions of one game are alike and lie in one shard, so whole shards are held out where possible.
-    held_out = training.HoldOut(0.05, "file" if loader.stats()["files"] >= 10 else None)
-    dataset = partial(rl.read_chess, args.data, narrow=True)
-    training.fit(args, lambda: ChessModel(inputs, moves), loader, held_out, dataset=dataset)
+    several_shards = loader.locate(0)["file"] != loader.locate(loader.num_samples - 1)["file"]
+    valid: rl.Loader | training.HoldOut | None = None
+    if args.valid:
+        valid = rl.chess_loader(args.valid, **flags.loader_options(args))
+    elif several_shards or checkpoints.latest(args).parts:
+        # Positions of one game are alike and lie in one shard, so only whole shards are held out.
+        valid = training.HoldOut(0.05, "file")
+    else:
+        training.say("One shard does not show where its games end, so nothing is held out. To validate, pass --valid.")
+    dataset = partial(rl.read_chess, args.data)
+    training.fit(args, lambda: ChessModel(inputs, moves), loader, valid, dataset=dataset)
 
 
 if __name__ == "__main__":
-    training.run(main)
+    flags.run(main)

@@ -1,20 +1,25 @@
-"""Train a small CTC recogniser on a manifest, with buckets and augmentation, and give its exact error rate."""
+"""Train a small CTC recogniser on a manifest, with buckets and augmentation, and give its exact error rate.
+
+Only a loader fills batches up to a number of frames, so that is what goes in `datasets=`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 import raydata_loaders as rl
-from jobs import training
+from jobs import checkpoints, flags, training
+from jobs.train_audio import with_known_speakers
 
 BLANK = rl.Vocab.pad_id
 
 
-def edit_distance(one: list[int], other: list[int]) -> int:
+def edit_distance(one: Sequence[object], other: Sequence[object]) -> int:
     """The fewest insertions, deletions and substitutions that turn one into the other."""
     row = list(range(len(other) + 1))
     for at, token in enumerate(one, 1):
@@ -58,36 +63,30 @@ class Recogniser(nn.Module):
         return {"loss": means["loss"], "cer": means["errors"] / means["characters"]}
 
 
-def _as_in_a_loader(batch: Mapping[str, Any]) -> dict[str, Any]:
-    return {"length" if name == "mel_lengths" else name: values for name, values in batch.items()}
-
-
 def main() -> None:
-    parser = training.flags(__doc__, batch_size=16)
+    parser = flags.parser(__doc__, batch_size=16)
     parser.add_argument("--valid", help="a validation manifest; if not given, a tenth of the data")
     parser.add_argument("--root", help="the folder that the manifests' paths count from")
     parser.add_argument("--text", help="the transcripts' column, if it has an unusual name")
     parser.add_argument("--max-seconds", type=float, default=30, help="longer utterances are left out")
-    parser.add_argument(
-        "--max-frames", type=int, default=10_000, help="in a batch, of 10 ms each; --route dataset takes --batch-size"
-    )
+    parser.add_argument("--max-frames", type=flags.count, default=10_000, help="in a batch, of 10 ms each")
     args = parser.parse_args()
     corpus = {"root": args.root, "text": args.text or True, "features": "kaldi", "max_seconds": args.max_seconds}
+    saved = checkpoints.latest(args)
+    if saved.tables:  # Characters that have come since are unknown to the model.
+        corpus["vocab"] = rl.Vocab(**saved.tables["vocab"])
     augmentation: dict[str, Any] = {"speed": (0.9, 1.0, 1.1), "augment": rl.transforms.SpecAugment()}
-    options = {**corpus, **training.loader_options(args), "max_frames": args.max_frames, "sync_buckets": 8}
-    train = rl.audio_loader(args.data, **augmentation, **options)
+    options = {**corpus, **flags.loader_options(args), "max_frames": args.max_frames, "sync_buckets": 8}
+    train = with_known_speakers(functools.partial(rl.audio_loader, args.data, **augmentation, **options), saved)
     if (vocab := train.vocab) is None:
         raise rl.LoaderError(f"{args.data}: its transcripts are token ids, and this job needs text.")
-    plain = rl.audio_loader(args.valid or args.data, vocab=vocab, **options)
-
-    def dataset(**shared: Any) -> Any:
-        rows = rl.read_audio(args.data, **corpus, **augmentation, **shared).map_batches(_as_in_a_loader)
-        at_once = None if args.batch_size.bit_count() == 1 else 128 * args.batch_size
-        return rows.map_batches(rl.transforms.Bucket("mel", args.batch_size), batch_size=at_once)
-
+    options["vocab"] = vocab
+    plain = rl.audio_loader(args.valid or args.data, **options)
     valid = plain if args.valid else training.HoldOut(0.1, plain=plain)
-    training.fit(args, lambda: Recogniser(len(vocab)), train, valid, dataset=dataset)
+    plain_vocab = {"tokens": list(vocab.tokens), "lowercase": vocab.lowercase, "start_end": vocab.start_end}
+    tables = {"vocab": plain_vocab, "speakers": train.speakers}
+    training.fit(args, lambda: Recogniser(len(vocab)), train, valid, tables=tables)
 
 
 if __name__ == "__main__":
-    training.run(main)
+    flags.run(main)

@@ -1,20 +1,19 @@
 """Pretrain a small GPT on a weighted mixture of texts or token files.
 
 The first dataset is called "main" and has the weight 1. To change the weights or the datasets of a run, resume it
-with --new-data: each dataset goes on where it was.
+with --new-data: each dataset goes on where it was. A mixture is a loader, so that is what goes in `datasets=`.
 """
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
 import raydata_loaders as rl
-from jobs import training
+from jobs import checkpoints, flags, training
 
 _BYTES = 257  # with the end token
 
@@ -46,20 +45,22 @@ class Gpt(nn.Module):
 
 
 def _flags() -> argparse.Namespace:
-    parser = training.flags(__doc__, batch_size=16)
+    parser = flags.parser(__doc__, batch_size=16)
     parser.add_argument(
         "--add", nargs=3, action="append", default=[], metavar=("NAME", "PATH", "WEIGHT"), help="another dataset"
     )
     parser.add_argument("--valid", help="documents to validate on; if not given, a twentieth of the main dataset's")
-    parser.add_argument("--epoch-rows", type=int, help="rows in an epoch; if not given, those of all datasets")
-    parser.add_argument("--seq-len", type=int, default=128, help="tokens in a row")
+    parser.add_argument("--epoch-rows", type=flags.count, help="rows in an epoch; if not given, those of all datasets")
+    parser.add_argument("--seq-len", type=flags.count, default=128, help="tokens in a row")
     parser.add_argument("--tokenizer", help="a tokenizer.json; if not given, texts are UTF-8 bytes")
     parser.add_argument("--dtype", help="of the ids in bare .bin files")
     parser.add_argument("--eos", type=int, help="the id that ends a document, if the tokenizer does not say")
-    parser.add_argument("--vocab-size", type=int, help="for token files without their tokenizer")
-    parser.add_argument("--width", type=int, default=64, help="of the model; a multiple of 32")
-    parser.add_argument("--layers", type=int, default=2, help="of the model")
+    parser.add_argument("--vocab-size", type=flags.count, help="for token files without their tokenizer")
+    parser.add_argument("--width", type=flags.count, default=64, help="of the model; a multiple of 32")
+    parser.add_argument("--layers", type=flags.count, default=2, help="of the model")
     args = parser.parse_args()
+    if args.width % max(1, args.width // 32):
+        parser.error("--width: pass a multiple of 32")
     args.paths = {"main": args.data, **{name: path for name, path, _ in args.add}}
     if len(args.paths) <= len(args.add):
         parser.error('--add: give each dataset a name of its own, and not "main"')
@@ -86,27 +87,17 @@ def _vocab_size(args: argparse.Namespace, loaders: Mapping[str, rl.Loader]) -> i
 def main() -> None:
     args = _flags()
     reading = {"seq_len": args.seq_len, "tokenizer": args.tokenizer, "dtype": args.dtype, "eos": args.eos}
-    options = reading | training.loader_options(args)
+    options = reading | flags.loader_options(args)
     loaders = {name: rl.token_loader(path, **options) for name, path in args.paths.items()}
     vocab_size = _vocab_size(args, loaders)
+    valid: rl.Loader | None
     if args.valid:
         valid = rl.token_loader(args.valid, **options)
     else:
-        loaders["main"], valid = training.HoldOut(0.05).split(loaders["main"], stable=True)
-    mixed = rl.mix(loaders, args.weights, args.epoch_rows, args.seed)
-
-    def dataset(subset: rl.Loader, **shared: Any) -> Any:
-        """An epoch's share of each dataset, in as many passes as that takes. Ray shuffles the whole of it."""
-        passes = []
-        for name, loader in loaders.items():
-            rows = rl.read_tokens(args.paths[name], subset=loader, narrow=True, **reading, **shared)
-            share = round(subset.num_samples * args.weights[name] / sum(args.weights.values()))
-            whole, rest = divmod(share, loader.num_samples)
-            passes += [rows] * whole + [rows.limit(rest)] * (rest > 0)
-        return (passes[0].union(*passes[1:]) if passes[1:] else passes[0]).random_shuffle()
-
-    training.fit(args, lambda: Gpt(vocab_size, args.seq_len, args.width, args.layers), mixed, valid, dataset=dataset)
+        loaders["main"], valid = training.HoldOut(0.05).split(loaders["main"], args, checkpoints.latest(args), "main")
+    mixed = rl.mix(loaders, args.weights, epoch_samples=args.epoch_rows, seed=args.seed)
+    training.fit(args, lambda: Gpt(vocab_size, args.seq_len, args.width, args.layers), mixed, valid)
 
 
 if __name__ == "__main__":
-    training.run(main)
+    flags.run(main)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +11,16 @@ import torch
 from torch import nn
 
 import raydata_loaders as rl
-from jobs import training
+from jobs import checkpoints, flags, training
+
+
+def scores(logits: torch.Tensor, label: torch.Tensor, column: str) -> dict[str, torch.Tensor]:
+    if label.is_floating_point() or not 0 <= label.min() <= label.max() < logits.shape[1]:
+        raise rl.LoaderError(
+            f"The column {column!r} has numbers other than 0 to {logits.shape[1] - 1}. Raise --classes, or "
+            "give --label a column of classes."
+        )
+    return {"loss": nn.functional.cross_entropy(logits, label, reduction="none"), "accuracy": logits.argmax(1) == label}
 
 
 class Classifier(nn.Module):
@@ -23,44 +34,49 @@ class Classifier(nn.Module):
 
     def forward(self, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         mean = self.words(batch[self.text]).sum(1) / batch[f"{self.text}_lengths"].clamp(min=1)[:, None]
-        logits, label = self.head(mean), batch[self.label]
-        return {
-            "loss": nn.functional.cross_entropy(logits, label, reduction="none"),
-            "accuracy": logits.argmax(1) == label,
-        }
+        return scores(self.head(mean), batch[self.label], self.label)
 
 
-def main() -> None:
-    parser = training.flags(__doc__, batch_size=32)
+def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--valid", help="a validation corpus; if not given, a tenth of the data")
     parser.add_argument("--text", default="text", help="the text column")
     parser.add_argument("--label", default="label", help="the label column")
     parser.add_argument("--names", nargs="+", help="the columns of a file with no header")
-    parser.add_argument("--classes", type=int, default=2, help="how many classes there are, if the labels are numbers")
+    parser.add_argument(
+        "--classes", type=flags.count, default=2, help="how many classes there are, if the labels are numbers"
+    )
+
+
+def main() -> None:
+    parser = flags.parser(__doc__, batch_size=32)
+    add_corpus_flags(parser)
     args = parser.parse_args()
     columns = {"text": args.text, "columns": args.label, "names": args.names}
-    tokenizer = {"lowercase": True, "min_count": 2}
-    options = {**columns, **training.loader_options(args)}
+    encoding: dict[str, Any] = {"tokenizer": {"lowercase": True, "min_count": 2}}
+    if known := checkpoints.latest(args).tables:  # Words that have come since are unknown to the model.
+        encoding = {"vocab": rl.Vocab(known["words"], lowercase=True)}
+        columns["labels"] = known["labels"]
+    options = {**columns, **flags.loader_options(args)}
     options |= {"bucket_order": args.text, "bucket_structure": [8], "sync_buckets": 8}
-    train = rl.sentence_loader(args.data, tokenizer=tokenizer, **options)
+    train = rl.sentence_loader(args.data, **encoding, **options)
     if train.vocab is None:
         raise rl.LoaderError(f"The column {args.text!r} holds token ids, and this job needs text.")
     words, classes = len(train.vocab), len(train.labels.get(args.label, range(args.classes)))
     valid: rl.Loader | training.HoldOut
     if args.valid:
-        valid = rl.sentence_loader(args.valid, vocab=train.vocab, labels=train.labels, **options)
+        options["labels"] = train.labels
+        valid = rl.sentence_loader(args.valid, vocab=train.vocab, **options)
     else:
         valid = training.HoldOut(0.1)
 
     def dataset(**shared: Any) -> Any:
-        rows = rl.read_sentences(args.data, tokenizer=tokenizer, **columns, **shared)
-        # Whole blocks fuse with the read, and hold whole batches if the size is a power of two.
-        at_once = None if args.batch_size.bit_count() == 1 else 128 * args.batch_size
-        bucket = rl.transforms.Bucket(args.text, args.batch_size)
-        return rows.map_batches(bucket, batch_size=at_once, batch_format="pyarrow")
+        rows = rl.read_sentences(args.data, **encoding, **(columns | shared))
+        return rows.map_batches(rl.transforms.Bucket(args.text, args.batch_size))
 
-    training.fit(args, lambda: Classifier(words, classes, args.text, args.label), train, valid, dataset=dataset)
+    tables = {"words": list(train.vocab.tokens), "labels": train.labels}
+    make_model = functools.partial(Classifier, words, classes, args.text, args.label)
+    training.fit(args, make_model, train, valid, dataset=dataset, tables=tables)
 
 
 if __name__ == "__main__":
-    training.run(main)
+    flags.run(main)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import raydata_loaders as rl
-from jobs import training
+from jobs import flags, training
 
 
 class Stitched(nn.Module):
@@ -17,40 +17,32 @@ class Stitched(nn.Module):
 
     def __init__(self, shapes: Sequence[Sequence[int]], factors: int = 8, width: int = 32) -> None:
         super().__init__()
-        self.shapes = shapes
         self.read_in = nn.ModuleList(nn.Linear(neurons, factors) for _, neurons in shapes)
         self.dynamics = nn.GRU(factors, width, batch_first=True)
         self.read_out = nn.ModuleList(nn.Linear(width, neurons) for _, neurons in shapes)
 
-    def _losses(self, session: int, data: torch.Tensor) -> torch.Tensor:
-        seen, spikes = ~data.isnan(), data.nan_to_num()
-        log_rates = self.read_out[session](self.dynamics(self.read_in[session](spikes))[0])
-        losses = nn.functional.poisson_nll_loss(log_rates, spikes, reduction="none")
-        return (losses * seen).sum((1, 2)) / seen.sum((1, 2)).clamp(min=1)
-
     def forward(self, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        # A loader's batch is of one session. A Dataset's mixes them, padded to the largest.
-        data, losses = batch["data"], batch["data"].new_zeros(len(batch["data"]))
+        data, session = batch["data"], int(batch["session"][0])  # A batch is of one session.
         if "data_lengths" in batch:
             padding = torch.arange(data.shape[1], device=data.device) >= batch["data_lengths"][:, None]
             data = data.masked_fill(padding[:, :, None], torch.nan)
-        for session in batch["session"].unique().tolist():
-            rows, (time, neurons) = batch["session"] == session, self.shapes[session]
-            losses[rows] = self._losses(session, data[rows, :time, :neurons])
-        return {"loss": losses}
+        seen, spikes = ~data.isnan(), data.nan_to_num()
+        log_rates = self.read_out[session](self.dynamics(self.read_in[session](spikes))[0])
+        losses = nn.functional.poisson_nll_loss(log_rates, spikes, reduction="none")
+        return {"loss": (losses * seen).sum((1, 2)) / seen.sum((1, 2)).clamp(min=1)}
 
 
 def main() -> None:
-    parser = training.flags(__doc__, batch_size=16)
+    parser = flags.parser(__doc__, batch_size=16)
     parser.add_argument("--key", help="the array in each file")
     parser.add_argument("--axes", nargs="+", default=["trial", "time", "neuron"], help="its axes")
     args = parser.parse_args()
-    loader = rl.session_loader(args.data, args.key, args.axes, **training.loader_options(args))
+    loader = rl.session_loader(args.data, key=args.key, axes=args.axes, **flags.loader_options(args))
     shapes = [session.shape[1:] for session in loader.sessions]
-    dataset = functools.partial(rl.read_sessions, args.data, args.key, args.axes)
+    dataset = functools.partial(rl.read_sessions, args.data, key=args.key, axes=args.axes)
     # Ranks are on different sessions in one step, so DDP must expect unused layers.
     training.fit(args, lambda: Stitched(shapes), loader, training.HoldOut(0.15), partial=True, dataset=dataset)
 
 
 if __name__ == "__main__":
-    training.run(main)
+    flags.run(main)

@@ -1,18 +1,18 @@
-"""What the training jobs share: flags, a DDP loop with checkpoints, and exact validation.
+"""What the training jobs share: a DDP loop with checkpoints, and exact validation.
 
-Training batches come from the loader, or with `--route dataset` from a Ray Dataset of the same samples. Validation
-always uses a loader, which counts each sample exactly once.
+The workers get their data from the trainer's `datasets=`. `rl.DataConfig` gives them the same kind of shard for a Ray
+Dataset and for a Loader, so one loop serves both.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+import uuid
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,47 +23,17 @@ import torch.distributed as dist
 from torch import nn
 
 import raydata_loaders as rl
+from jobs import checkpoints, flags, paths
 
 # A model maps a batch to per-row values `[B]`: a "loss", and any other metrics. If it has a method `summarise`, that
 # turns their means over the validation data into what is reported.
 MakeModel = Callable[[], nn.Module]
-# From the keywords that all `read_*` functions share to a Dataset, whose batches `rl.collate` finishes.
+# From the keywords that all `read_*` functions share to the Dataset to train on.
 MakeDataset = Callable[..., "ray.data.Dataset"]
 
-_SPLIT_SEEDS = 50
-
-
-def flags(description: str | None, batch_size: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("data", help="a file, folder, glob, URI or store")
-    parser.add_argument(
-        "--route",
-        choices=("loader", "dataset"),
-        default="loader",
-        help="dataset: Ray Data feeds the workers, in a fresh order, and a resumed epoch starts again from its top",
-    )
-    parser.add_argument("--workers", type=int, default=2, help="training workers")
-    parser.add_argument("--gpu", action="store_true", help="give each worker a GPU")
-    parser.add_argument(
-        "--cpus", type=float, help="CPUs for each worker; if not given, a share of one, or 0 with --gpu"
-    )
-    parser.add_argument("--epochs", type=int, default=2, help="epochs in all, counting those before a resume")
-    parser.add_argument("--batch-size", type=int, default=batch_size, help="for each worker")
-    parser.add_argument("--lr", type=float, default=3e-3, help="learning rate")
-    parser.add_argument("--seed", type=int, default=0, help="of the model and the data")
-    parser.add_argument("--checkpoint-every", type=int, default=500, help="steps; there is also one after each epoch")
-    parser.add_argument("--storage", default="~/ray_results", help="a folder or URI that all nodes share")
-    parser.add_argument("--name", help="the run's name; the name of an earlier run resumes it")
-    parser.add_argument("--new-data", action="store_true", help="resume although files were added or removed")
-    parser.add_argument("--max-failures", type=int, default=3, help="restarts from the last checkpoint")
-    parser.add_argument("--cache-dir", help="a folder or URI that all nodes share")
-    parser.add_argument("--skip-bad", action="store_true", help='on_error="skip"')
-    return parser
-
-
-def loader_options(args: argparse.Namespace) -> dict[str, Any]:
-    on_error = "skip" if args.skip_bad else "raise"
-    return {"batch_size": args.batch_size, "seed": args.seed, "cache_dir": args.cache_dir, "on_error": on_error}
+_SPLIT_SEEDS = 200
+# The numbers among the flags that have no say in the model's shape or in the samples.
+_FREE_FLAGS = ("workers", "actors", "epochs", "checkpoint_every", "max_failures", "split_seed")
 
 
 def say(line: str) -> None:
@@ -83,17 +53,37 @@ class HoldOut:
     by: str | None = None
     plain: rl.Loader | None = None
 
-    def split(self, loader: rl.Loader, stable: bool) -> list[rl.Loader]:
-        train, valid = self._split(loader, stable)
-        return [train, valid if self.plain is None else self._split(self.plain, stable)[1]]
+    def split(
+        self, loader: rl.Loader, args: argparse.Namespace, saved: checkpoints.Saved, dataset: str = ""
+    ) -> tuple[rl.Loader, rl.Loader | None]:
+        """A resumed run keeps the split that it began with, or held-out samples would be trained on.
 
-    def _split(self, loader: rl.Loader, stable: bool) -> list[rl.Loader]:
-        sizes = [round(1 - self.share, 9), self.share]
-        # Among a few groups a stable split may leave a part empty, so the first seed that does not is taken.
-        for seed in range(_SPLIT_SEEDS if stable else 0):
+        `dataset` is the loader's name, if it goes into a mixture.
+        """
+        how = saved.split(dataset) if saved.parts else self._choose(loader, args)
+        if how is None:
+            say("This run began with none of its data held out, so it is not validated.")
+            return loader, None
+        if args.split_seed not in (None, how["seed"]):
+            raise rl.LoaderError(f"This run began with --split-seed {how['seed']}. Keep it, or pass another --name.")
+        train, valid = loader.split(self._sizes, **how)
+        say(f"held out: {valid.num_samples:,} samples, by {how['by'] or 'sample'}, with --split-seed {how['seed']}")
+        return train, valid if self.plain is None else self.plain.split(self._sizes, **how)[1]
+
+    @property
+    def _sizes(self) -> list[float]:
+        return [round(1 - self.share, 9), self.share]
+
+    def _choose(self, loader: rl.Loader, args: argparse.Namespace) -> dict[str, Any]:
+        """Among a few groups a stable split may leave a part empty, so the first seed that does not is taken."""
+        for seed in range(_SPLIT_SEEDS) if args.split_seed is None else [args.split_seed]:
             with contextlib.suppress(rl.LoaderError):
-                return loader.split(sizes, self.by, seed, stable=True)
-        return loader.split(sizes, self.by, stable=stable)
+                loader.split(self._sizes, by=self.by, seed=seed)
+                return {"by": self.by, "seed": seed}
+        if args.split_seed is not None:
+            raise rl.LoaderError(f"--split-seed {args.split_seed} leaves a part of the split empty. Leave it out.")
+        loader.split(self._sizes, by=self.by, stable=False)  # This says why no split can be made.
+        raise rl.LoaderError("The data is too little to hold some out. Add more, or pass another --split-seed.")
 
 
 def loading(loader: rl.Loader) -> str:
@@ -136,57 +126,72 @@ def evaluate(model: nn.Module, loader: rl.Loader) -> dict[str, float]:
     return {"rows": int(total[0]), **getattr(model, "summarise", dict)(means)}
 
 
-def _report(metrics: dict[str, Any], state: Mapping[str, Any]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoint = None
-        if dist.get_rank() == 0:
-            saved = {name: part.state_dict() if hasattr(part, "state_dict") else part for name, part in state.items()}
-            torch.save(saved, os.path.join(folder, "state.pt"))
-            checkpoint = ray.train.Checkpoint.from_directory(folder)
-        ray.train.report(metrics, checkpoint)
+def _batch_size(args: argparse.Namespace) -> Any:
+    return flags.loader_options(args)["batch_size"]
 
 
-def _shard_batches(batch_size: int) -> Iterator[dict[str, torch.Tensor]]:
-    """One execution of the Dataset. Ray drops a few rows to give all workers equally many."""
-    for batch in ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=batch_size, collate_fn=rl.collate):
-        yield {"valid": torch.ones_like(batch["id"], dtype=torch.bool), **batch}
+def _shaping_flags(args: argparse.Namespace) -> dict[str, int]:
+    """Only numbers, since a path may hold a key."""
+    return {name: value for name, value in vars(args).items() if type(value) is int and name not in _FREE_FLAGS}
+
+
+def _restore(args: argparse.Namespace, saved: checkpoints.Saved, module: nn.Module, train: rl.Loader) -> None:
+    """Load the model and the loader, or raise with the flags that are not those of the saved run."""
+    try:
+        train.load_state_dict(saved.parts["loader"], strict=not args.new_data)
+        before, now = saved.parts["model"], module.state_dict()
+        for name in {**before, **now}:
+            if name not in before or name not in now or before[name].shape != now[name].shape:
+                raise rl.LoaderError(
+                    f"The saved model's {name} does not fit the model that these flags and this data make, and "
+                    "--new-data cannot change a model's shape."
+                )
+        module.load_state_dict(before)
+    except rl.LoaderError as error:
+        began = saved.parts.get("flags", {})
+        changed = [f"--{name.replace('_', '-')} {began[name]}" for name in began if began[name] != vars(args).get(name)]
+        hint = f" The run began with {' '.join(changed)}." if changed else ""
+        raise rl.LoaderError(f"{saved.path}: {error}{hint} For a new run, pass another --name.") from None
+
+
+def _say_resumed(args: argparse.Namespace, saved: checkpoints.Saved, train: rl.Loader, rate: float) -> None:
+    for path in saved.damaged:
+        say(f"{path} is damaged, so the checkpoint before it is used.")
+    say(f"resumed from {saved.path}: epoch {train.epoch}, batch {train.state_dict()['batches']}, --lr {rate:g}")
+    if train.epoch >= args.epochs:
+        say(f"The run has had its --epochs {args.epochs}. To train on, raise that.")
 
 
 def _train(
-    args: argparse.Namespace, make_model: MakeModel, train: rl.Loader, valid: rl.Loader | HoldOut | None, partial: bool
+    args: argparse.Namespace, make_model: MakeModel, partial: bool, validates: bool, notes: Mapping[str, Any]
 ) -> None:
+    """`notes` go into each checkpoint as they are."""
+    train: Any = ray.train.get_dataset_shard("train")
+    valid: Any = ray.train.get_dataset_shard("valid") if validates else None
     torch.manual_seed(args.seed)
     module = make_model()
     model = ray.train.torch.prepare_model(module, parallel_strategy_kwargs={"find_unused_parameters": partial})
-    optimizer = torch.optim.AdamW(model.parameters(), args.lr)
-    saved: dict[str, Any] = {}
-    if checkpoint := ray.train.get_checkpoint():
-        with checkpoint.as_directory() as folder:
-            saved = torch.load(os.path.join(folder, "state.pt"), map_location="cpu")
-    # A run keeps the kind of split that it began with, and those of the first release were not stable.
-    stable = saved.get("stable split", not saved)
-    by_dataset = args.route == "dataset"
-    if isinstance(valid, HoldOut):
-        if by_dataset and not stable:
-            raise rl.LoaderError(
-                "This run holds out other samples than a Dataset would. Resume it with --route loader."
-            )
-        train, valid = valid.split(train, stable)
-    valid = None if valid is None else valid.with_options(shuffle=False)
-    state: dict[str, Any] = {"model": module, "optimizer": optimizer, "loader": train, "stable split": stable}
-    if saved:
-        module.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-        train.load_state_dict(saved["loader"], strict=not args.new_data)
+    optimizer = torch.optim.AdamW(model.parameters(), flags.LEARNING_RATE)
+    args.name = ray.train.get_context().get_experiment_name()  # Ray names a run that has no name.
+    saved = checkpoints.latest(args)
+    if saved.parts:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # The driver has said what became of the data.
+            _restore(args, saved, module, train)
+        optimizer.load_state_dict(saved.parts["optimizer"])
+    if args.lr is not None:
+        optimizer.param_groups[0]["lr"] = args.lr
+    if saved.parts and dist.get_rank() == 0:
+        _say_resumed(args, saved, train, optimizer.param_groups[0]["lr"])
+    del saved
+    state = {"model": module, "optimizer": optimizer, "loader": train, **notes}
     for epoch in range(train.epoch, args.epochs):
         sums, began, steps = torch.zeros(2, dtype=torch.float64), time.perf_counter(), 0
-        batches = _shard_batches(args.batch_size) if by_dataset else train.iter_torch_batches(epoch=epoch)
-        for steps, batch in enumerate(batches, 1):
+        for steps, batch in enumerate(train.iter_torch_batches(batch_size=_batch_size(args)), 1):
             sums += step(model, optimizer, batch)
             # The epoch's last step is saved below, once it has been validated.
             if steps % args.checkpoint_every == 0 and train.state_dict()["epoch"] == epoch:
-                _report({"epoch": epoch}, state)
-        train.set_epoch(epoch + 1)  # A Dataset has no position, so the loader keeps the epoch for it.
+                checkpoints.report({"epoch": epoch}, state)
         rate = float(sums[0]) / (time.perf_counter() - began)
         metrics = {
             "epoch": epoch,
@@ -199,31 +204,86 @@ def _train(
             metrics |= {f"valid_{name}": value for name, value in evaluate(module, valid).items()}
         if dist.get_rank() == 0:
             say("  ".join(f"{name} {round(value, 6)}" for name, value in metrics.items()))
-            if not by_dataset:
-                say(loading(train))
-        _report(metrics, state)
+            say(loading(train))
+        checkpoints.report(metrics, state)
 
 
-def launch(args: argparse.Namespace, loop: Callable[[], None], **trainer: Any) -> ray.train.Result:
+def _connect(args: argparse.Namespace, resources: Mapping[str, float]) -> None:
+    """Join Ray and check its size. A cluster may grow, and Ray waits for that. The embedded Ray never does."""
+    embedded = rl.connect()
+    for name, each in resources.items():
+        needed = args.workers * each
+        total = ray.cluster_resources().get(name, 0)
+        if needed <= total:
+            continue
+        flag = "--gpu" if name == "GPU" else f"--cpus {each:g}"
+        problem = f"--workers {args.workers} with {flag} needs {needed:g} {name}s, and Ray has {total:g}."
+        if embedded:
+            raise rl.LoaderError(f"{problem} Ask for less, or submit the job to a cluster.")
+        say(f"{problem} The job waits for another node.")
+
+
+def _check_storage(args: argparse.Namespace) -> None:
+    try:
+        paths.check_output(args.storage)
+        probe = paths.join(args.storage, f".{uuid.uuid4().hex}")
+        paths.write(probe, b"")
+        paths.delete(probe)
+    except rl.LoaderError as error:
+        raise rl.LoaderError(f"--storage: {error}") from None
+
+
+def launch(args: argparse.Namespace, loop: Callable[[], None], datasets: dict[str, Any]) -> ray.train.Result:
+    """Run `loop` on each worker. `datasets` are Ray Datasets or Loaders."""
+    _check_storage(args)
     # Small workers leave CPUs for the data tasks, even on a machine with two.
     cpus = args.cpus if args.cpus is not None else 0 if args.gpu else int(100 / max(2, args.workers)) / 100
-    if trainer.get("datasets") and args.workers * cpus > ray.cluster_resources().get("CPU", 0) - 1:
-        say("The workers leave no CPU for Ray Data, which will wait for another node. Otherwise, lower --cpus.")
+    if cpus > 1 and cpus % 1:
+        raise rl.LoaderError(f"--cpus {cpus:g}: above 1, Ray takes only whole numbers.")
     resources = {"CPU": cpus, **({"GPU": 1} if args.gpu else {})}
-    storage = args.storage if "://" in args.storage else os.path.abspath(os.path.expanduser(args.storage))
-    return ray.train.torch.TorchTrainer(
-        loop,
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=args.workers, use_gpu=args.gpu, resources_per_worker=resources
-        ),
-        run_config=ray.train.RunConfig(
-            name=args.name,
-            storage_path=storage,
-            failure_config=ray.train.FailureConfig(max_failures=args.max_failures),
-            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
-        ),
-        **trainer,
-    ).fit()
+    _connect(args, resources)
+    try:
+        return ray.train.torch.TorchTrainer(
+            loop,
+            datasets=datasets,
+            dataset_config=rl.DataConfig(),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=args.workers, use_gpu=args.gpu, resources_per_worker=resources
+            ),
+            run_config=ray.train.RunConfig(
+                name=args.name,
+                storage_path=checkpoints.storage(args),
+                failure_config=ray.train.FailureConfig(max_failures=args.max_failures),
+                checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
+            ),
+        ).fit()
+    except ray.train.WorkerGroupError as failure:
+        for error in failure.worker_failures.values():
+            if isinstance(error, rl.LoaderError):
+                raise error from None
+        raise
+
+
+def _route(args: argparse.Namespace, saved: checkpoints.Saved, has_dataset: bool) -> str:
+    """What goes in `datasets=`. A run keeps its choice, as a loader's state need not fit the job's Dataset."""
+    if saved.parts:
+        route, why = saved.parts.get("route", "loader"), "the run began so"
+    elif not has_dataset:
+        route, why = "loader", "this job needs options that only a loader has"
+    else:
+        return args.route or "dataset"
+    if args.route not in (None, route):
+        say(f"--route {route} is used, since {why}.")
+    return route
+
+
+def _shuffled(args: argparse.Namespace, dataset: MakeDataset, subset: rl.Loader) -> ray.data.Dataset:
+    try:
+        return dataset(**{"subset": subset, "shuffle": True, "seed": args.seed, **flags.reading_options(args)})
+    except TypeError as error:
+        if not args.set:
+            raise
+        raise rl.LoaderError(f"--set: {error} For a keyword that only a loader has, pass --route loader.") from None
 
 
 def fit(
@@ -234,25 +294,34 @@ def fit(
     *,
     partial: bool = False,
     dataset: MakeDataset | None = None,
+    tables: Mapping[str, Any] | None = None,
+    steps: Mapping[str, Any] | None = None,
 ) -> ray.train.Result:
-    """Train under Ray Train. `partial` says that a batch uses only some of the model's parameters."""
-    # Here first, so that a split that cannot be made is a plain error.
-    part = valid.split(train, stable=True)[0] if isinstance(valid, HoldOut) else train
-    datasets = None
-    if args.route == "dataset":
-        if dataset is None:
-            raise rl.LoaderError("This job has no Dataset. Pass --route loader, or give fit() a dataset=.")
-        # With no seed, a resumed run does not repeat the orders of its first epochs.
-        reading = {name: value for name, value in loader_options(args).items() if name in ("cache_dir", "on_error")}
-        datasets = {"train": dataset(subset=part, shuffle=True, **reading)}
-    result = launch(args, lambda: _train(args, make_model, train, valid, partial), datasets=datasets)
+    """Train under Ray Train. `partial` says that a batch uses only some of the model's parameters.
+
+    `train` says which samples to train on. The workers get the `dataset` of those, or with none `train` itself.
+
+    `tables` go into each checkpoint, so that a resumed job can give its words, classes and speakers the same ids. So do
+    `steps`, the values of the flags that shape a `map_batches` step, of which a state knows nothing.
+    """
+    saved, steps = checkpoints.latest(args), steps or {}
+    for flag, value in saved.parts.get("steps", {}).items():
+        if steps.get(flag) != value:
+            raise rl.LoaderError(f"{saved.path}: the run began with another {flag}. Keep it, or pass another --name.")
+    if isinstance(valid, HoldOut):
+        train, valid = valid.split(train, args, saved)
+    route = _route(args, saved, dataset is not None)
+    datasets: dict[str, Any] = {"train": train}
+    if dataset is not None and route == "dataset":
+        datasets["train"] = _shuffled(args, dataset, train)
+        train = rl.dataset_loader(datasets["train"], args.batch_size)
+    if valid is not None:
+        datasets["valid"] = valid.with_options(shuffle=False)
+    if saved.parts:
+        _restore(args, saved, make_model(), train.with_options())
+    del saved
+    validates = valid is not None
+    notes = {"route": route, "tables": tables or {}, "steps": steps, "flags": _shaping_flags(args)}
+    result = launch(args, lambda: _train(args, make_model, partial, validates, notes), datasets)
     print(f"checkpoint: {result.checkpoint and result.checkpoint.path}")
     return result
-
-
-def run(main: Callable[[], Any]) -> None:
-    """Run a job, which on bad input exits with the message and no traceback."""
-    try:
-        main()
-    except rl.LoaderError as error:
-        sys.exit(f"error: {error}")

@@ -20,7 +20,7 @@ def test_the_models_loss_is_that_of_a_rows_documents_one_by_one():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_it_learns_from_a_dataset_and_resumes_on_a_changed_mixture(ray_cluster, tmp_path, monkeypatch):
+def test_it_learns_and_resumes_on_a_changed_mixture(ray_cluster, tmp_path, monkeypatch):
     paths = [docs.jsonl(tmp_path / f"{seed}.jsonl", docs.texts(count, 20, seed)) for seed, count in enumerate([90, 20])]
     results, fit = [], train_gpt.training.fit
     monkeypatch.setattr(train_gpt.training, "fit", lambda *given, **more: results.append(fit(*given, **more)))

@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,8 +15,7 @@ import torch
 
 import raydata_loaders as rl
 from tests import inputs, processes
-from tests.conftest import ROOT
-from tests.jobs import test_pgn
+from tests.jobs import killing, test_pgn
 from tests.streams import assert_same
 
 pytestmark = pytest.mark.cluster
@@ -38,6 +36,7 @@ class Head:
 
     def submit(self, working_dir, *command, **options):
         submit = [RAY, "job", "submit", "--address", self.dashboard, "--working-dir", working_dir, "--"]
+        submit += ["env", f"RAY_ADDRESS=127.0.0.1:{self.port}"]  # Ray would take any cluster on this machine.
         return processes.run([*submit, sys.executable, *command], env=self.env, **options)
 
     def run(self, *command):
@@ -82,9 +81,7 @@ def flags(tmp_path):
 
 
 def test_submitted_jobs_get_the_package_from_the_working_directory(head, tmp_path):
-    work = tmp_path / "work"
-    for package in ("raydata_loaders", "jobs"):
-        shutil.copytree(ROOT / package, work / package, ignore=shutil.ignore_patterns("__pycache__"))
+    work = killing.copy_of_the_code(tmp_path / "work")
     with open(work / "raydata_loaders" / "runtime" / "pool.py", "a") as source:  # Only this copy leaves a mark.
         source.write(f"\nimport os\nopen({str(tmp_path / 'marks')!r}, 'a').write(f'{{os.getpid()}} ')\n")
     raw = inputs.write(tmp_path / "raw" / "a.py", Path(os.__file__).read_bytes()).parent
@@ -102,30 +99,18 @@ def test_submitted_jobs_get_the_package_from_the_working_directory(head, tmp_pat
     assert code and f"error: {raw}: no file ends in .pt" in output
 
 
-def test_the_plain_route_trains(head, tmp_path):
+def test_the_plain_job_trains(head, tmp_path):
     first, second = epochs(
         head.run("-m", "jobs.train_bytes_plain", os.__file__, "--context-size=16", "--batch-size=32", *flags(tmp_path))
     )
     assert second["loss"] < first["loss"]
 
 
-@pytest.mark.parametrize(
-    ("job", "make", "samples"),
-    [
-        (["train_chess"], lambda folder: inputs.chess_shards(folder, [60]), 60),
-        (["train_sentences"], lambda folder: inputs.corpus(folder, 200), 200),
-        (["train_sessions"], lambda folder: inputs.recordings(folder, [(40, 5, 3), (23, 6, 2), (9, 2, 4)]), 72),
-        (["train_audio", "--len-crop=16"], lambda folder: inputs.clips(folder, 18), 18),
-        (["train_bytes", "--context-size=16"], lambda folder: inputs.write(folder / "a.txt", "abcd" * 800), 200),
-    ],
-    ids=["chess", "sentences", "sessions", "audio", "bytes"],
-)
-def test_the_dataset_route_trains_on_all_but_the_held_out_rows(job, make, samples, head, tmp_path):
-    command = ["-m", f"jobs.{job[0]}", make(tmp_path / "raw"), *job[1:], "--batch-size=4", *flags(tmp_path)]
-    output = head.run(*command, "--route=dataset")
-    first, second = epochs(output)
-    assert second["loss"] < first["loss"] and samples - first["rows"] - first["valid_rows"] in (0, 1)
-    assert checkpoint(output)["loader"]["epoch"] == 2
+def test_a_submitted_job_that_is_killed_and_submitted_again_on_three_workers_trains_every_row_once(head, tmp_path):
+    job = ["train_sentences", inputs.corpus(tmp_path / "raw", 200), "--batch-size=4", *flags(tmp_path)]
+    trained, validated = killing.kill_and_resume(head, job, tmp_path, workers=(2, 3))
+    assert 0 < len(validated) < 50
+    assert [sorted(epoch + validated) for epoch in trained] == [list(range(200))] * 2
 
 
 def test_chess_trains_on_converted_games(head, tmp_path):
@@ -157,7 +142,7 @@ def test_sessions_train_under_ddp_with_a_layer_each(head, tmp_path):
 
 VALIDATE = """
     import sys, torch, raydata_loaders as rl
-    from jobs import training
+    from jobs import flags, training
     from jobs.train_sentences import Classifier
 
     state = torch.load(sys.argv[1])["model"]
@@ -196,10 +181,10 @@ def test_validation_is_the_same_on_one_two_and_three_ranks(head, tmp_path):
 
 DISTURBED = """
     import os, pathlib, signal, time, torch, raydata_loaders as rl
-    from jobs import training
+    from jobs import flags, training
     from jobs.train_bytes import ByteModel
 
-    parser = training.flags("", 16)
+    parser = flags.parser("", 16)
     parser.add_argument("--die-once")
     parser.add_argument("--log")
     args = parser.parse_args()
@@ -221,7 +206,7 @@ DISTURBED = """
                     print(*batch["id"][batch["valid"]].tolist(), file=log)
             return super().forward(batch)
 
-    loader = rl.byte_loader(args.data, 16, normalize=False, **training.loader_options(args))
+    loader = rl.byte_loader(args.data, 16, normalize=False, **flags.loader_options(args))
     training.fit(args, Model, loader)
 """
 
@@ -254,7 +239,9 @@ MODEL_PARALLEL = """
 
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     loader = rl.byte_loader(sys.argv[1], 16, 4, engine="inline")
-    expected = streams.ids(loader.batch(k) for k in range(dist.get_rank() // 2, 7, 2))
+    replica = dist.get_rank() // 2
+    expected = streams.ids(loader.batch(k) for k in range(replica, 6, 2))
+    expected += loader.batch(6)["id"].view(2, 2)[replica].tolist()  # The replicas share the last batch.
     for group in (mesh, mesh["dp"], mesh["dp"].get_group()):
         grouped = loader.with_options(group=group)
         assert len(grouped) == 4 and streams.ids(grouped) == expected

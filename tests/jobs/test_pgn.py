@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import raydata_loaders as rl
-from jobs.pgn_to_shards import pgn_to_shards
+from jobs.pgn_to_shards import encode
 from tests import inputs
 from tests.streams import same
 
@@ -60,7 +60,7 @@ def test_positions_equal_python_chess_however_the_file_is_split(encoding, end, t
             expected.append(torch.cat([planes.flatten(), moves.flatten(), torch.tensor([value])]))
     for piece_bytes in (1 << 20, 97):
         out = tmp_path / str(piece_bytes)
-        summary = pgn_to_shards([str(path)], str(out), 20, piece_bytes, "inline")
+        summary = rl.convert_pgn(path, out, encode, shard_rows=20, piece_bytes=piece_bytes, engine="inline")
         assert summary == json.loads((out / "data_stats.json").read_text())
         assert (summary["games"], summary["left_out"]) == (9, dict.fromkeys(LEFT_OUT, 1))
         found = rows(out)
@@ -68,12 +68,12 @@ def test_positions_equal_python_chess_however_the_file_is_split(encoding, end, t
             torch.cat([found["all_inps"], found["all_outs"], found["all_vals"][:, None]], 1), torch.stack(expected)
         )
     with pytest.raises(rl.LoaderError, match="not empty"):
-        pgn_to_shards([str(path)], str(out), 20, 97, "inline")
+        rl.convert_pgn(path, out, encode, shard_rows=20, piece_bytes=97, engine="inline")
 
 
 def convert(path, piece_bytes=1 << 20):
     out = path.with_name(f"{path.name}-{piece_bytes}-shards")
-    return pgn_to_shards([str(path)], str(out), 20, piece_bytes, "inline"), rows(out)
+    return rl.convert_pgn(path, out, encode, shard_rows=20, piece_bytes=piece_bytes, engine="inline"), rows(out)
 
 
 @pytest.mark.parametrize(
@@ -112,3 +112,27 @@ def test_tasks_that_share_a_compressed_file_give_its_games_in_order(tmp_path):
     for piece_bytes in (1 << 20, 200):
         summary, batch = convert(tmp_path / "packed", piece_bytes)
         assert summary["games"] == 24 and same(batch, clean)
+
+
+@pytest.mark.parametrize(
+    "moves", ["2. nf3", "2. Sf3 Sf6", "2. ♘f3", "2. N:f3", "2. Nf3 Nf6 3. Bc4 Bc5 4. o-o o-o 5. d3"]
+)
+def test_a_game_in_a_notation_that_python_chess_would_misread_is_left_out(moves):
+    assert encode(f'[Result "1-0"]\n\n1. e4 e5 {moves} 1-0'.encode().decode("latin-1")) == "unknown notation"
+
+
+def test_remarks_and_long_moves_are_known_notation():
+    moves = "1.e2-e4! $1 a6?! 2.e5 ± {Sf3 ♘} 2…d5 (2... h6 +/-) 3. exd6 e.p. ; o-o\nQxd6 = ½-½"
+    assert len(encode(f'[Result "1/2-1/2"]\n\n{moves}'.encode().decode("latin-1"))["all_vals"]) == 6
+
+
+@pytest.mark.parametrize(
+    "fen",
+    [
+        "bqnbrkrn/pppppppp/8/8/8/8/PPPPPPPP/BQNBRKRN w KQkq - 0 1",
+        "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/PPPPPPPP w kq - 0 1",
+    ],
+    ids=["chess960", "horde"],
+)
+def test_a_variant_that_only_the_fen_shows_is_left_out(fen):
+    assert encode(f'[FEN "{fen}"]\n[Result "1-0"]\n\n1. e4 e5 1-0') == "variant"
