@@ -4,7 +4,21 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import endurance, release, scale, speech, speed, storage, tables, tokens
+from benchmarks import (
+    chats,
+    endurance,
+    images,
+    masks,
+    release,
+    results,
+    scale,
+    speech,
+    speed,
+    storage,
+    tables,
+    tokens,
+    train,
+)
 from benchmarks.workloads import WORKLOADS
 
 SUITES = {
@@ -13,9 +27,14 @@ SUITES = {
     "endurance": endurance.run,
     "release": release.run,
     "storage": storage.run,
+    "train": train.run,
     "tables": tables.run,
     "tokens": tokens.run,
+    "chats": chats.run,
+    "masks": masks.run,
     "speech": speech.run,
+    "results": results.run,
+    "images": images.run,
 }
 
 parser = argparse.ArgumentParser(
@@ -29,11 +48,12 @@ parser.add_argument("--seconds", type=float, default=5, help="to time a peer; ou
 parser.add_argument("--against", default="568d1e4", help="release: the commit to compare with")
 parser.add_argument("--pause", type=float, default=20, help="endurance: seconds for which the trainer pauses")
 parser.add_argument("--audio", type=Path, help="a folder of 16 kHz FLAC files, in place of synthetic clips")
-parser.add_argument("--tokenizer", type=Path, help="tokens: a tokenizer.json, in place of one trained here")
+parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json for tokens, or a model's folder for chats")
+parser.add_argument("--texts", type=Path, help="results: a file with a text on each line, in place of synthetic ones")
 parser.add_argument("--scratch", type=Path, default=Path(".bench"), help="for about 25 GB of files")
 args = parser.parse_args()
 args.scratch = args.scratch.resolve()
-results = SUITES[args.suite](args)
-(args.scratch / f"{args.suite}.json").write_text(json.dumps(results, indent=1))
+figures = SUITES[args.suite](args)
+(args.scratch / f"{args.suite}.json").write_text(json.dumps(figures, indent=1))
 if args.suite == "speed":
-    speed.chart(results, args.scratch / "speed.png")
+    speed.chart(figures, args.scratch / "speed.png")

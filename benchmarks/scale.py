@@ -17,9 +17,9 @@ from benchmarks import speed
 from benchmarks.data import once
 from benchmarks.measure import isolated, rate
 from benchmarks.workloads import WORKLOADS, files_of
+from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.loader import maker_of
 from raydata_loaders.plan.batches import Plan
-from raydata_loaders.scan.catalog import Catalog
 
 _SIZES = {
     "bytes": ("megabytes", 200),

@@ -17,6 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import raydata_loaders as rl
 from benchmarks import s3_server, storage_peers
 from benchmarks.data import once
@@ -27,6 +29,7 @@ from raydata_loaders.runtime.ray.cluster import connect
 
 _ROWS = 1 << 19  # 2.1 GB
 _SHARDS = (16, 4096, 100_000)
+_DATASETS = 32
 _UNSTAGED = {"staged_bytes": 8 << 20}  # under an eighth of the smallest data
 
 
@@ -35,6 +38,11 @@ def _dense(rows: int, folder: Path) -> None:
 
     for number in range(16):
         torch.save({"x": torch.rand(rows // 16, ROW_BYTES // 4)}, folder / f"data_{number}.pt")
+
+
+def _tokens(folder: Path) -> None:
+    for number in range(_DATASETS):
+        np.random.default_rng(number).integers(1, 60_000, 2_000_000, dtype=np.uint16).tofile(folder / f"{number}.bin")
 
 
 def _store(scratch: Path, name: str, load: Callable[..., rl.Loader], raw: Path, **options: Any) -> Path:
@@ -94,6 +102,26 @@ def epoch(port: int, cache: str, run: int, world_size: int) -> dict[str, Any]:
     }
 
 
+def mixture(port: int, cache: str, datasets: int) -> dict[str, Any]:
+    """The time that one batch of 64 rows takes, in round trips. Each dataset is a file of tokens."""
+    warnings.simplefilter("ignore")
+    options: dict[str, Any] = {"dtype": "uint16", "engine": "inline", "cache_dir": cache, "limits": {"staged_bytes": 1}}
+    loaders = {
+        str(number): rl.token_loader(s3_server.uri(port, f"tokens/{number}.bin"), 512, 64, **options)
+        for number in range(datasets)
+    }
+    loader = rl.mix(loaders, dict.fromkeys(loaders, 1))
+    seconds = []
+    for k in range(40):
+        began = time.perf_counter()
+        loader.batch(k)
+        seconds.append(time.perf_counter() - began)
+    found = {"round trips, alone": statistics.median(seconds) / s3_server.LATENCY}
+    if datasets > 1:  # One file is so small that a task would fetch all of it in one request.
+        found["round trips, in a stream"] = 64 / rate(loader.iter_torch_batches(repeat=True), 1, 3) / s3_server.LATENCY
+    return found
+
+
 def cold(path: str, cache: str, batches: int) -> dict[str, Any]:
     loader = _load("dense", path, cache, engine="inline")
     stream = loader.iter_torch_batches()
@@ -135,6 +163,8 @@ def _cases(args: argparse.Namespace, port: int) -> dict[str, tuple[Callable[...,
     for name, path in (("audio", "flac"), *((name, f"{name}-store") for name in ("audio", "sentences", "bytes"))):
         for place, where in (("s3", s3_server.uri(port, path)), ("local", bucket / path)):
             cases[f"{path}, {place}"] = ours, {"name": name, "path": where, **cache, **timed}
+    for count in (1, _DATASETS):
+        cases[f"s3, mixture of {count}"] = mixture, {"port": port, "datasets": count, **cache}
     cases["cold disk"] = cold, {"path": scratch / "dense-16", "batches": 100, **cache}
     for shards in _SHARDS:
         local = {"name": "dense", "path": scratch / f"dense-{shards}", **cache, **timed}
@@ -167,6 +197,7 @@ def _make_data(args: argparse.Namespace) -> None:
             files_of(name, scratch, args.audio, "-4x" * bool(size), **size),
         )
     once(scratch / "bucket" / "flac", lambda out: shutil.copytree(scratch / "audio", out, dirs_exist_ok=True))
+    once(scratch / "bucket" / "tokens", _tokens)
     storage_peers.convert(raw, scratch)
 
 

@@ -1,4 +1,4 @@
-"""The peers of the Dataset route, `table_loader` and `dataset_loader`. All shuffle, and give tensors."""
+"""The peers of our readers, `table_loader` and `dataset_loader`. All shuffle, and give tensors."""
 
 from __future__ import annotations
 

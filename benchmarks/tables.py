@@ -1,4 +1,4 @@
-"""The Dataset route, `table_loader`, `dataset_loader`, and `prepare` of a Dataset."""
+"""Readers on Ray's executor, `table_loader`, `dataset_loader`, and `prepare` of a Dataset."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _epochs(epoch: Callable[[], Iterable[Any]], seconds: float) -> float:
     return samples / (time.perf_counter() - began)
 
 
-def _dataset_route(name: str, folder: Path) -> Measure:
+def _on_rays_executor(name: str, folder: Path) -> Measure:
     options: dict[str, Any] = {"shuffle": True, "cache_dir": f"{folder}-cache"}
     if name == "bytes":
         rows = rl.read_bytes(folder, 1024, **options).map_batches(rl.transforms.CutAndMask(narrow=True))
@@ -65,7 +65,7 @@ def _dataset_route(name: str, folder: Path) -> Measure:
     return functools.partial(_epochs, lambda: rows.iter_torch_batches(batch_size=batch_size, collate_fn=rl.collate))
 
 
-def _loader_route(name: str, folder: Path, engine: str = "ray") -> Measure:
+def _loader(name: str, folder: Path, engine: str = "ray") -> Measure:
     from benchmarks import table_peers
 
     options: dict[str, Any] = {"cache_dir": f"{folder}-cache", "engine": engine}
@@ -113,7 +113,7 @@ def _contenders(name: str, folder: Path, on_ray: bool) -> Iterator[tuple[str, Ca
     make = functools.partial
     if not on_ray:
         if name == "parquet":
-            yield "ours, inline", make(_loader_route, name, folder, "inline")
+            yield "ours, inline", make(_loader, name, folder, "inline")
             for form in ("plain", "tuned") if importlib.util.find_spec("datasets") else ():
                 for workers in (0, _CORES):
                     yield f"datasets, {form}, {workers} workers", make(_peer, f"datasets_{form}", folder, workers)
@@ -121,9 +121,9 @@ def _contenders(name: str, folder: Path, on_ray: bool) -> Iterator[tuple[str, Ca
             yield "DataLoader", make(_peer, "slow_items", _CORES)
         return
     if name in ("bytes", "sentences", "audio"):
-        yield "ours, Dataset", make(_dataset_route, name, folder)
+        yield "ours, on Ray's executor", make(_on_rays_executor, name, folder)
     if name in ("audio", "parquet", "items"):
-        yield "ours, loader", make(_loader_route, name, folder)
+        yield "ours, loader", make(_loader, name, folder)
     for form in ("streamed", "held") if name in ("bytes", "sentences", "parquet") else ():
         yield f"Ray Data, {form}", make(_peer, f"{name}_ray_data", folder, form == "held")
     for how, label in _WRITERS.items() if name in _BLOCKS else ():

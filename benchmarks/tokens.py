@@ -24,10 +24,10 @@ from benchmarks import token_peers
 from benchmarks.data import once
 from benchmarks.measure import isolated, pinned, rate
 from benchmarks.token_peers import BATCH_SIZE, EOS, SEQ_LEN
+from raydata_loaders.arrays import bounds
 from raydata_loaders.batches import packed_mixture
 from raydata_loaders.batches.mixture import Mixture
 from raydata_loaders.batches.packed import Packed
-from raydata_loaders.columns import bounds
 from raydata_loaders.loader import maker_of
 from raydata_loaders.plan.ranks import Steps
 
