@@ -31,7 +31,8 @@ $(OLDEST)/installed: .venv/installed requirements-oldest.txt
 
 # The cluster files name one version of Ray, so only that one checks them.
 test-oldest: setup-oldest
-	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/runtime/test_ray_engine.py
+	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/runtime/test_ray_engine.py tests/datasets/test_chain.py \
+		tests/integrations/test_ray_train.py
 	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider -m "not cluster" --ignore tests/test_cluster_files.py
 
 lint: setup

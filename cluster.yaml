@@ -57,10 +57,13 @@ available_node_types:
       IamInstanceProfile: *profile
       BlockDeviceMappings: *disk
 
+# Only what pip needs, so that keys and data in the checkout stay on this machine. A job brings its own code.
 file_mounts:
-  /tmp/raydata-loaders: .
-rsync_exclude: ["**/.git", "**/.git/**"]
-rsync_filter: [.gitignore]
+  /tmp/raydata-loaders/raydata_loaders: raydata_loaders
+  /tmp/raydata-loaders/pyproject.toml: pyproject.toml
+  /tmp/raydata-loaders/requirements.txt: requirements.txt
+  /tmp/raydata-loaders/README.md: README.md
+rsync_exclude: ["**/.env*", "**/__pycache__"]
 
 # From a copy, because the mount may not be writable and a build writes beside its source.
 setup_commands:

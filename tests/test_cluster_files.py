@@ -4,11 +4,14 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
+import zipfile
 from importlib.metadata import version
 
 import yaml
 
+from tests import inputs
 from tests.conftest import ROOT
 from tests.test_docs import blocks
 
@@ -29,7 +32,26 @@ def test_cluster_yaml_passes_rays_schema_and_keeps_preprocessing_on_the_cpu_node
     assert [name for name, node in nodes.items() if node["resources"]["CPU"]] == ["preprocessing"]
     assert nodes["training"]["resources"]["GPU"]
     assert 0 < nodes["preprocessing"]["min_workers"] < nodes["preprocessing"]["max_workers"]
-    assert "." in config["file_mounts"].values() and '".[all]"' in config["setup_commands"][-1]
+    assert '".[all]"' in config["setup_commands"][-1]
+
+
+def test_ray_up_sends_what_pip_needs_and_not_the_checkout():
+    mounts = yaml.safe_load((ROOT / "cluster.yaml").read_text())["file_mounts"]
+    assert set(mounts.values()) == {"raydata_loaders", "pyproject.toml", "requirements.txt", "README.md"}
+    assert all(there == f"/tmp/raydata-loaders/{here}" and (ROOT / here).exists() for there, here in mounts.items())
+
+
+def test_a_submitted_checkout_uploads_its_code_and_no_keys_or_data(tmp_path):
+    from ray._private.runtime_env.packaging import create_package
+
+    code = ["jobs/train.py", "mine.py", "raydata_loaders/files/keys.py"]
+    private = [".env", ".env.local", ".aws/credentials", "jobs/.env", "key.pem", "service.json", "data/a.csv"]
+    for name in code + private:
+        inputs.write(tmp_path / "checkout" / name, "text")
+    shutil.copy(ROOT / ".rayignore", tmp_path / "checkout")
+    create_package(str(tmp_path / "checkout"), tmp_path / "upload.zip", include_gitignore=True)
+    with zipfile.ZipFile(tmp_path / "upload.zip") as upload:
+        assert sorted(name for name in upload.namelist() if not name.endswith("/")) == code
 
 
 def test_no_node_gets_rays_default_image_and_all_containers_have_the_tested_ray():

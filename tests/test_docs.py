@@ -22,6 +22,7 @@ def test_the_examples_run(page, ray_cluster, tmp_path, monkeypatch):
         "shards": inputs.chess_shards,
         "recordings": inputs.recordings,
         "clips": inputs.clips,
+        "photos": inputs.photos,
         "speech": speech.corpus,
     }
     for name, make in makers.items():

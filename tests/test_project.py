@@ -5,12 +5,22 @@ import inspect
 import re
 
 import raydata_loaders as rl
+from raydata_loaders.kinds.registry import KINDS
 from tests import processes
 from tests.conftest import ROOT
 
-LAYERS = ["cli", "integrations", "recipes", "loader", "datasets", "engine", "runtime", "batches", "sources", "scan"]
-LAYERS += ["store", "formats", "plan", "transforms", "files"]
-LAYERS += ["columns", "buffers", "options", "groups", "notices", "digests", "pickling", "errors"]
+LAYERS = ["cli", "integrations", "kinds", "recipes", "loader", "results", "datasets", "runtime", "batches", "source"]
+LAYERS += ["columns", "index", "formats", "plan", "transforms", "files"]
+LAYERS += ["arrays", "buffers", "options", "groups", "keys", "notices", "user_code"]
+LAYERS += ["terminal", "digests", "pickling", "errors"]
+
+# The only imports that point up: each module, and the package that it may import from.
+UPWARD = {
+    "batches/packed.py": "kinds.tokens",
+    "batches/packed_mixture.py": "kinds.tokens",
+    "batches/packed_rows.py": "kinds.tokens",
+    "loader.py": "kinds.sessions",  # for an annotation
+}
 
 
 def imports(path):
@@ -26,10 +36,42 @@ def test_imports_point_down_and_only_the_runtime_and_the_datasets_touch_ray():
         layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
         for parts in (name.split(".") for name in imports(path) if not layer.startswith("__")):
             if parts[0] == "raydata_loaders" and len(parts) > 1:
-                assert LAYERS.index(parts[1]) >= LAYERS.index(layer), (path, parts)
+                allowed = UPWARD.get(path.relative_to(ROOT / "raydata_loaders").as_posix()) == ".".join(parts[1:3])
+                assert allowed or LAYERS.index(parts[1]) >= LAYERS.index(layer), (path, parts)
             if parts[0] == "ray" and parts != ["ray", "data", "Dataset"]:  # That one is for annotations.
-                assert layer in ("runtime", "datasets") or path.name == "demo.py", path
+                assert layer in ("runtime", "datasets") or path.name == "demo.py" or "ray_train" in path.parts, path
                 assert path.name == "internals.py" or not any(part.startswith("_") for part in parts), path
+
+
+def branches_on_a_kind(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Compare | ast.Match | ast.Subscript):
+            constants = {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
+            if constants & set(KINDS) and re.search(r"recipe|kind\.name|KINDS", ast.unparse(node)):
+                yield node
+
+
+def test_no_module_outside_kinds_tests_a_kinds_name_or_imports_its_folder():
+    package = ROOT / "raydata_loaders"
+    folders = tuple(f"raydata_loaders.kinds.{path.parent.name}." for path in package.glob("kinds/*/__init__.py"))
+    outside = {path.relative_to(package).as_posix(): path for path in package.rglob("*.py")}
+    outside = {name: path for name, path in outside.items() if not name.startswith("kinds/")}
+    assert not [name for name, path in outside.items() if any(branches_on_a_kind(path))]
+    importing = {name for name, path in outside.items() if any(each.startswith(folders) for each in imports(path))}
+    assert importing <= {"__init__.py", *UPWARD}
+
+
+def test_raw_addresses_stay_in_files():
+    for path in (ROOT / "raydata_loaders").rglob("*.py"):
+        used = {name for name in imports(path) if name.startswith("raydata_loaders.files.memory")}
+        assert path.parent.name == "files" or used <= {"raydata_loaders.files.memory.InMemory"}, path
+
+
+def test_jobs_import_public_names_only():
+    public = {"raydata_loaders", *(f"raydata_loaders.{name}" for name in rl.__all__)}
+    public |= {f"raydata_loaders.transforms.{name}" for name in rl.transforms.__all__}
+    for path in (ROOT / "jobs").glob("*.py"):
+        assert {name for name in imports(path) if name.startswith("raydata_loaders")} <= public, path
 
 
 def test_importing_the_package_loads_nothing_heavy():
@@ -60,22 +102,6 @@ def test_every_public_name_exists_and_is_documented():
             assert re.search(rf"(?<!\w){name}(?!\w)", code), name
 
 
-def test_the_first_releases_pgn_job_finds_what_it_imports(tmp_path):
-    """People copy jobs, and that one reached past the public names."""
-    from raydata_loaders.engine.calls import runner
-    from raydata_loaders.errors import BadData
-    from raydata_loaders.files.listing import File, list_files
-    from raydata_loaders.files.location import Location, resolve
-    from raydata_loaders.files.parsing import refuse_stand_ins
-    from raydata_loaders.files.text import Text
-    from raydata_loaders.options import Limits, shared, whole
-    from raydata_loaders.sources.scanning import Call
-
-    (tmp_path / "a.pgn").write_bytes(b"one\r\ncaf\xe9\n")
-    file = list_files([resolve(tmp_path)], (".pgn", ".pgn.gz")).file(0)
-    refuse_stand_ins(file)
-    text = Text(file, "iso8859-1", Limits())
-    with runner(shared({"engine": "inline"})) as run:
-        (lines,) = run("Converting", [Call(lambda: list(text.lines(whole("start", 5), file.size)), [file.name])])
-    assert lines == ["café"] and text.splittable and issubclass(BadData, rl.LoaderError)
-    assert isinstance(file, File) and isinstance(file.location, Location)
+def test_the_changelog_and_the_package_have_the_projects_version():
+    assert f'\nversion = "{rl.__version__}"\n' in (ROOT / "pyproject.toml").read_text()
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == rl.__version__
