@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks import (
     chats,
     endurance,
+    gpu,
     images,
     masks,
     release,
@@ -35,6 +36,7 @@ SUITES = {
     "speech": speech.run,
     "results": results.run,
     "images": images.run,
+    "gpu": gpu.run,
 }
 
 parser = argparse.ArgumentParser(
