@@ -113,18 +113,18 @@ class _Connection(asyncio.Protocol):
                 self._schedule(due, b"", body[_CHUNK:])
 
 
-async def _run(root: Path) -> None:
+async def _run(root: Path, port: int) -> None:
     bucket = _Bucket(root)
-    listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+    listener = socket.create_server(("127.0.0.1", port), backlog=4096)
     server = await asyncio.get_running_loop().create_server(lambda: _Connection(bucket), sock=listener, backlog=4096)
     print(listener.getsockname()[1], flush=True)
     await server.serve_forever()
 
 
 @contextlib.contextmanager
-def serving(root: Path) -> Iterator[int]:
+def serving(root: Path, port: int = 0) -> Iterator[int]:
     """The port of a server, in a process of its own, whose one bucket `bucket` holds the files now under `root`."""
-    with subprocess.Popen([sys.executable, __file__, root], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen([sys.executable, __file__, root, str(port)], stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout
             yield int(process.stdout.readline())
@@ -144,4 +144,4 @@ if __name__ == "__main__":
     import resource
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    asyncio.run(_run(Path(os.path.abspath(sys.argv[1]))))
+    asyncio.run(_run(Path(os.path.abspath(sys.argv[1])), int(sys.argv[2])))
