@@ -61,3 +61,25 @@ def test_a_misspelt_keyword_of_one_kind_gets_a_hint():
         rl.audio_loader("clips", chanel=0)
     with pytest.raises(TypeError, match="Did you mean 'delimiter'"):
         rl.read_table("rows.csv", delimeter=";")
+
+
+PAGES = {
+    "audio": ["speech"],
+    "byte": ["recipes"],
+    "chess": ["tables"],
+    "image": ["images", "text-files"],
+    "sentence": ["sentences", "text-files"],
+    "session": ["recordings"],
+    "table": ["tables", "text-files"],
+    "token": ["language-models", "text-files"],
+}
+
+
+@pytest.mark.parametrize("kind", PAGES)
+def test_the_manual_names_every_keyword_of_a_loader_on_its_page(kind):
+    function = getattr(rl, f"{kind}_loader")
+    *named, rest = inspect.signature(function).parameters.values()
+    declared = function.__globals__[rest.annotation.removeprefix("Unpack[").removesuffix("]")]
+    keywords = {parameter.name for parameter in named[1:]} | set(declared.__annotations__)
+    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in [*PAGES[kind], "loader"])
+    assert {name for name in keywords if not re.search(rf"[`( ]{name}[`=,]", text)} == set()
