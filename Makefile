@@ -40,8 +40,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# torchvision lies apart: beside a torch for CPUs it cannot be imported, and takes transformers and Lightning with it.
 .venv/peers: .venv/installed benchmarks/requirements.txt
 	$(BIN)/pip install --quiet --no-deps -r benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/torchvision torchvision==0.28.0
 	touch $@
 
 bench: setup $(if $(PEERS),.venv/peers)

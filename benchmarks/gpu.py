@@ -44,11 +44,9 @@ def _gpt(args: argparse.Namespace) -> tuple[rl.Loader, Step]:
 
 
 def _resnet(args: argparse.Namespace) -> tuple[rl.Loader, Step]:
-    from torchvision.models import resnet50
-
     folder = once(args.scratch / "gpu-images", functools.partial(images.class_folders, sides=(500, 375), count=4096))
     loader = rl.image_loader(folder, images.SIZE, 128, cache_dir=args.scratch / "gpu-cache")
-    model = resnet50()
+    model = images.import_torchvision().models.resnet50()
 
     def loss_of(batch: Batch) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(model(batch["image"] / 255), batch["label"])

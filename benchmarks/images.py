@@ -9,6 +9,7 @@ import importlib.util
 import io
 import os
 import statistics
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _SETS = {"500x375": ((500, 375), 2048), "1024x768": ((1024, 768), 1024)}
 _CLASSES = 10
 _DISTINCT = 12
 _QUALITY = 95
+_TORCHVISION = Path(sys.prefix, "torchvision")  # where `make bench PEERS=1` puts it
 
 
 def _photo(width: int, height: int, rng: np.random.Generator) -> bytes:
@@ -64,9 +66,10 @@ def ours(folders: dict[str, str], seconds: float) -> dict[str, Any]:
 
 
 @functools.cache
-def _torchvision() -> Any:
+def import_torchvision() -> Any:
     import torch
 
+    sys.path.append(str(_TORCHVISION))
     # PyPI's torchvision for Linux is built for CUDA, so its compiled operators do not load under a torch for CPUs.
     # None is used here, but the import fails unless these two are declared.
     if torch.__version__.endswith("+cpu") and not importlib.metadata.version("torchvision").endswith("+cpu"):
@@ -79,7 +82,7 @@ def image_folder_batches(folder: str, workers: int) -> Iterator[Any]:
     """The same work as ours: a resized crop and a flip, left as uint8. It goes on with no pause between epochs."""
     from torch.utils.data import DataLoader, RandomSampler
 
-    vision = _torchvision()
+    vision = import_torchvision()
     steps = [vision.transforms.RandomResizedCrop(SIZE), vision.transforms.RandomHorizontalFlip()]
     images = vision.datasets.ImageFolder(folder, vision.transforms.Compose([*steps, vision.transforms.PILToTensor()]))
     endless = RandomSampler(images, num_samples=10**9)
@@ -97,7 +100,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         if args.only in name
     }
     contenders = {"ours": functools.partial(isolated, ours)}
-    if importlib.util.find_spec("torchvision"):
+    if _TORCHVISION.exists() or importlib.util.find_spec("torchvision"):
         contenders["ImageFolder"] = functools.partial(isolated, image_folder, workers=os.cpu_count())
     else:
         print("torchvision is not installed: make bench PEERS=1")
