@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import raydata_loaders as rl
+from raydata_loaders.files import maps
+from raydata_loaders.index import array_file
 from tests.streams import run_ranks
 
-V1, V2 = (Path(__file__).parent / "stored" / name for name in ("v1", "v2"))
+V1, V2, V3 = (Path(__file__).parent / "stored" / name for name in ("v1", "v2", "v3"))
 
 
 def cases(folder):
@@ -18,7 +20,11 @@ def cases(folder):
 
 @pytest.mark.parametrize(
     ("folder", "case"),
-    [pytest.param(folder, case, id=f"{folder.name}-{case['store']}") for folder in (V1, V2) for case in cases(folder)],
+    [
+        pytest.param(folder, case, id=f"{folder.name}-{case['store']}")
+        for folder in (V1, V2, V3)
+        for case in cases(folder)
+    ],
 )
 def test_a_stored_state_resumes_a_stored_store_at_the_same_batch(folder, case):
     loader = getattr(rl, case["recipe"])(folder / case["store"], engine="inline", **case["options"])
@@ -29,6 +35,13 @@ def test_a_stored_state_resumes_a_stored_store_at_the_same_batch(folder, case):
     assert list(batch) == list(case["batch"])
     for key, values in case["batch"].items():
         assert torch.equal(batch[key], torch.tensor(values, dtype=batch[key].dtype)), key
+
+
+@pytest.mark.parametrize("case", cases(V3), ids=lambda case: case["store"])
+def test_a_store_of_version_3_resumes_by_pages_too(case, monkeypatch):
+    monkeypatch.setattr(array_file, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(maps, "_is_on_network", lambda folder: True)
+    test_a_stored_state_resumes_a_stored_store_at_the_same_batch(V3, case)
 
 
 def test_a_version_1_vocabulary_opens():

@@ -41,7 +41,7 @@ class Indexed(Planned):
             options.limits.check_batch(int(np.minimum(buckets.sizes, rows).max()) * self.reader.row_bytes())
         self.rows = options.batch_size if buckets.rows is None else None
         self.batch_size = options.batch_size if type(self.reader.batching) is Batching else None
-        self.num_files = int(np.count_nonzero(np.diff(self.catalog.index.starts)))
+        self.num_files = self.catalog.about.used_files
         self.derived = ("data", "contents", FLOATS, "samples", *self.reader.derived)
         # Runs are of rows that lie side by side, which in a pre-shuffled store are not consecutive ids.
         self._layout = self.catalog.layout if options.run > 1 else None

@@ -81,7 +81,8 @@ class Packed(Planned):
         self._stored_order = packing != "best_fit" and options.run > 1 and self.catalog.layout is not None
         self._order = selection.buckets(self._stored_order, "order")[1]
         self._packer = PACKINGS[packing](seq_len)
-        self._tables = selection.cached("packing", [repr(self._packer), self._stored_order, TABLES_VERSION], self._pack)
+        key = [repr(self._packer), self._stored_order and self.catalog.about.shuffle, TABLES_VERSION]
+        self._tables = selection.cached("packing", key, self._pack, portable=True)
         self.options = options
         enforce_budget(self.skipped(), options.on_error, options.max_errors)
         self.totals = self._rows.totals
@@ -89,7 +90,7 @@ class Packed(Planned):
             raise LoaderError(f"Every document is longer than seq_len={seq_len}, as is {self.skipped()[-1]}. Raise it.")
         super().__init__(options, np.array([self.totals.rows]), np.array([options.batch_size]))
         self.rows = self.batch_size = options.batch_size
-        self.num_files = int(np.count_nonzero(np.diff(self.catalog.index.starts)))
+        self.num_files = self.catalog.about.used_files
 
     @functools.cached_property
     def _members(self) -> np.ndarray | None:

@@ -6,13 +6,12 @@ Lists with an entry for each sample live in the cache, so that workers map them 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.index.cache import Arrays
 from raydata_loaders.index.reader import Reader
@@ -56,11 +55,11 @@ class Selection:
         by_sample = any(note.get("stable") and note["by"] is None for note in self.splits)
         return by_sample and self.reader.keys(np.zeros(1, np.int64)) is None
 
-    def cached(self, what: str, key: Any, build: Callable[[], dict[str, np.ndarray]]) -> Arrays:
-        """Arrays that follow from these samples and `key`."""
-        catalog = self.reader.catalog
-        whole = [catalog.arrays.file.name, self.subset and self.subset.file.name, self.reader.options(), key]
-        return catalog.places.cache.arrays(f"{what}-{digest(whole)}", lambda: (build(), []))
+    def cached(self, what: str, key: Any, build: Callable[[], Mapping[str, Any]], portable: bool = False) -> Arrays:
+        """Arrays that follow from these samples and `key`. `Catalog.derived` says which are `portable`."""
+        subset = self.subset and (self.subset.key or self.subset.file.name)
+        portable = portable and (self.subset is None or self.subset.key is not None)
+        return self.reader.catalog.derived(what, [subset, self.reader.options(), key], build, portable)
 
     def buckets(self, runs: bool, ties: str) -> tuple[Buckets, Arrays | None]:
         """The buckets, and as `ids` their members end to end, unless those are all ids in order.
@@ -78,7 +77,7 @@ class Selection:
             members = sort_each(catalog.slots(members), sizes) if runs else members
             return {"ids": members, "sizes": sizes, **({} if rows is None else {"rows": rows})}
 
-        stored = self.cached("plan", [repr(batching), runs], build)
+        stored = self.cached("plan", [repr(batching), runs and [catalog.about.shuffle]], build, portable=True)
         arrays = stored.open()
         rows = np.array(arrays["rows"]) if "rows" in arrays else None
         return Buckets(None, np.array(arrays["sizes"]), rows), stored
@@ -89,7 +88,8 @@ class Selection:
             yield np.arange(start, min(start + _CHUNK, total)) if ids is None else ids[start : start + _CHUNK]
 
     def _part(self, note: dict[str, Any], build: Callable[[], np.ndarray]) -> Selection:
-        return replace(self, subset=self.cached("split", note, lambda: {"ids": build()}), splits=(*self.splits, note))
+        subset = self.cached("split", note, lambda: {"ids": build()}, portable=True)
+        return replace(self, subset=subset, splits=(*self.splits, note))
 
     def split(self, sizes: Sequence[float], by: str | None, seed: int, stable: bool) -> list[Selection]:
         one_of("by", by, (None, *self.reader.groupings))

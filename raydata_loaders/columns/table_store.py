@@ -23,7 +23,7 @@ from raydata_loaders.digests import digest
 from raydata_loaders.files.location import Location
 from raydata_loaders.index.scanner import Call, Runner
 from raydata_loaders.index.store import checked
-from raydata_loaders.index.store.manifest import VERSION, Input, Manifest
+from raydata_loaders.index.store.manifest import Input, Manifest
 from raydata_loaders.index.store.writer import StoreIndex, Written, parked, read_shard, write_shard
 from raydata_loaders.plan import sketch
 from raydata_loaders.plan.sketch import FLOATS, Sketch
@@ -88,7 +88,7 @@ def store_chunk(folder: Location, chunk: Chunk, schema: Schema | None = None, ke
     samples, light = pack(columns, rows, schema), [KEY] if key else []
     if keys is not None:
         samples[KEY] = Column.of(keys)
-    contents = digest([VERSION, schema.layout, key, {name: each.checks for name, each in sums.items()}])
+    contents = digest([checked.SHARD_VERSION, schema.layout, key, {name: each.checks for name, each in sums.items()}])
     written = write_shard(folder, contents, samples, light, {}, look=True)
     values = {field.name: _few_values(chunk.table[field.name]) for field in schema.fields if field.kind == TEXT}
     own = Schema(rows, tuple(field for field in chunk.schema.fields if field.name in columns))

@@ -22,8 +22,9 @@ from raydata_loaders.index.linked import LINKED
 from raydata_loaders.index.protocols import Storage, Storing
 from raydata_loaders.index.reader import Reader
 from raydata_loaders.index.scanner import Call, Runner
+from raydata_loaders.index.store.checked import SHARD_VERSION
 from raydata_loaders.index.store.folder import writing
-from raydata_loaders.index.store.manifest import VERSION, Input, Manifest, is_store, read_manifest
+from raydata_loaders.index.store.manifest import Input, Manifest, is_store, read_manifest
 from raydata_loaders.index.store.writer import (
     StoreIndex,
     Written,
@@ -72,7 +73,7 @@ def _plan(
 ) -> Iterator[_Shard]:
     """`source` is the checksum of another store that the samples come from."""
     index, costs = reader.catalog.index, storage.file_bytes
-    common = [VERSION, index.about.recipe, index.about.options, storage.key, shuffled]
+    common = [SHARD_VERSION, index.about.recipe, index.about.options, storage.key, shuffled]
     # Files in another place may have the same names, sizes and times, and other contents.
     common += [str(reader.catalog.places.base), reader.catalog.places.base.endpoint]
     # A lone input may stand for more than its own bytes, as the first of some aligned files does.
@@ -211,7 +212,8 @@ def write_store(
             store.add(written._replace(new=written.new or written.shard.file not in before))
             skipped += written.bad
             enforce_budget(skipped, options.on_error, options.max_errors)
-        return Prepared(store.finish(_manifest(reader, storage, shuffled)), statistics, skipped)
+        counts = store.finish(_manifest(reader, storage, shuffled), reader.catalog.plans)
+        return Prepared(counts, statistics, skipped)
 
 
 def _manifest(reader: Reader, storage: Storage, shuffled: dict[str, Any] | None) -> Manifest:

@@ -38,11 +38,18 @@ class Fetcher:
     """One process's access to some regions. `stage` has those that are staged, if any are.
 
     `damaged` gives the error for the number of a file, and the first and last offset of bytes that fail their checksum.
+    `threads` names its pool of them.
     """
 
     def __init__(
-        self, regions: Regions, limits: Limits, stage: Stage | None, damaged: Callable[[int, int, int], Exception]
+        self,
+        regions: Regions,
+        limits: Limits,
+        stage: Stage | None,
+        damaged: Callable[[int, int, int], Exception],
+        threads: str = "fetch",
     ) -> None:
+        self._threads = threads
         self._damaged = damaged
         self._regions, self._limits, self._stage = regions, limits, stage
         rows = regions.rows
@@ -187,11 +194,12 @@ class Fetcher:
         location = functools.cache(lambda region: self._regions.file_of(region).location)
         if not self._regions.rows["remote"][regions].any():  # local files beyond the limit on maps, or damaged
             return [data for region, at in groups(regions) for data in self._read_local(region, [spans[i] for i in at])]
-        with Requests(self._limits.requests) as requests:
+        with Requests(self._limits.requests, self._threads) as requests:
             sent = [
                 [(requests.send(location(region).get, at, size), size) for at, size in in_requests(*span)]
                 for region, span in zip(regions.tolist(), spans, strict=True)
             ]
+            self._regions.fetch_checksums(regions, first, last)
             answers = (list(itertools.starmap(requests.take, parts)) for parts in sent)
             return [parts[0] if len(parts) == 1 else b"".join(parts) for parts in answers]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import random
 import time
 import weakref
@@ -16,6 +18,7 @@ from raydata_loaders.files.location import Location, Stat
 
 MOST_MAPS = 30_000  # Linux allows a process 65,530 by default.
 
+_NETWORK_TYPES = ("nfs", "cifs", "smb", "lustre", "ceph", "gpfs", "beegfs", "wekafs", "fuse.")
 _LOOK_SECONDS = 0.05
 _LOOK_SHARE = 0.01
 _REQUEST_SECONDS = 0.025
@@ -38,6 +41,24 @@ def check_if_local(file: File) -> None:
     """For a file that is about to be read. Reading a remote one checks its version."""
     if file.location.remote is None:
         check_unchanged(file)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_on_network(folder: str) -> bool:
+    """By the type of the innermost mount that holds it."""
+    try:
+        with open("/proc/self/mounts", errors="surrogateescape") as file:
+            mounts = [line.split()[1:3] for line in file]
+    except OSError:
+        return False
+    inside = os.path.join(os.path.realpath(folder), "").replace(" ", "\\040")
+    types = {len(point): kind for point, kind in mounts if inside.startswith(os.path.join(point, ""))}
+    return bool(types) and types[max(types)].startswith(_NETWORK_TYPES)
+
+
+def is_far(location: Location) -> bool:
+    """Whether its bytes come over a network, so that a node should not read more of them than it needs."""
+    return location.remote is not None or _is_on_network(location.parent.path)
 
 
 def map_local(path: str) -> np.ndarray:

@@ -80,6 +80,13 @@ class Regions:
             return np.arange(len(counts)), first
         return np.repeat(np.arange(len(counts)), counts), ranges(first, counts)
 
+    def fetch_checksums(self, regions: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+        """If the table is read by pages, have those of these ranges at hand."""
+        if not isinstance(self.table, np.ndarray):
+            owners, numbers = self.pieces(regions, low, high)
+            rows = self.rows[regions[owners]]
+            self.table[(rows["key"] + numbers)[rows["mark"] < 0]]
+
     def checksums_match(self, regions: np.ndarray, numbers: np.ndarray, bases: np.ndarray) -> np.ndarray:
         """Whether each piece fits its checksum. `bases` has the address that offset 0 of its file would have."""
         rows = self.rows[regions]

@@ -12,9 +12,9 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -43,10 +43,11 @@ _IN_MEMORY_BYTES = 256 << 20  # Each process would hold its own.
 _ALWAYS_CHECKED_BYTES = 8 << 20
 
 
-def _write(path: str, data: Any, offset: int) -> None:
+def _write(path: str, parts: Iterable[tuple[int, Any]]) -> None:
     with open(path, "r+b") as file:
-        file.seek(offset)
-        file.write(data)
+        for offset, data in parts:
+            file.seek(offset)
+            file.write(data)
 
 
 def _map_claimed(copy: Location) -> np.ndarray:
@@ -138,6 +139,39 @@ def staged_size(sizes: np.ndarray) -> int:
     return int((-(-sizes // _PIECE)).sum()) * (_PIECE + 5)
 
 
+class SparseCopy(NamedTuple):
+    """A file in the node's folder that its processes fill bit by bit, and its map `data`."""
+
+    location: Location
+    data: np.ndarray
+
+    @classmethod
+    def open(cls, key: str, size: int, flag_bytes: int, limits: Limits) -> SparseCopy | None:
+        """`size` bytes of holes and then `flag_bytes` zeros, unless it is there already. None if it has no room."""
+        folder = disk.staging_folder()
+        copy = folder / f"{key}{disk.COPY}"
+        with local_lock(folder, ".lock"), disk.claimed(copy):
+            if (stat := copy.stat()) is None or stat.size != size + flag_bytes:
+                copy.delete()
+                if not disk.make_room(folder, size + flag_bytes, limits.staged_bytes):
+                    return None
+                Path(copy.path).touch(0o600)
+                _write(copy.path, [(size, bytes(flag_bytes))])  # On a full tmpfs, reading a hole kills the process.
+            os.utime(copy.path)
+            data = _map_claimed(copy)
+        memory.no_read_ahead(data)
+        return cls(copy, data)
+
+    def has_room(self, size: int) -> bool:
+        """Whether `size` more bytes of it may be filled."""
+        stat = os.stat(self.location.path)
+        return disk.spare_bytes(self.location.parent) >= min(size, stat.st_size - 512 * stat.st_blocks)
+
+    def write(self, parts: Iterable[tuple[int, Any]]) -> None:
+        """Each buffer at its offset, in this order."""
+        _write(self.location.path, parts)
+
+
 class Stage:
     """Some remote regions end to end in one sparse file, which one process on the node fills.
 
@@ -167,19 +201,10 @@ class Stage:
         return bool(self._maps) and not any_cut_short(self._maps[-1:])
 
     def _open(self) -> None:
-        folder = disk.staging_folder()
-        copy = folder / f"{self._key}{disk.COPY}"
-        flags = bytes(int(self._chunks[-1]))
-        with local_lock(folder, ".lock"), disk.claimed(copy):
-            if (stat := copy.stat()) is None or stat.size != self._flags_at + len(flags):
-                copy.delete()
-                if not disk.make_room(folder, self._flags_at + len(flags), self._limits.staged_bytes):
-                    return
-                Path(copy.path).touch(0o600)
-                _write(copy.path, flags, self._flags_at)  # On a full tmpfs, reading a hole kills the process.
-            os.utime(copy.path)
-            data = _map_claimed(copy)
-        memory.no_read_ahead(data)
+        copy = SparseCopy.open(self._key, self._flags_at, int(self._chunks[-1]), self._limits)
+        if copy is None:
+            return
+        data = copy.data
         sums = data[self._sums_at : self._flags_at].view(np.uint32)
         self._checker = Checker(Regions(self._summed, sums, self._regions.file))
         self._copy = copy
@@ -187,7 +212,7 @@ class Stage:
 
     def _keep_filling(self) -> None:
         with contextlib.suppress(OSError, LoaderError):
-            if not (self._is_whole() and self._copy.stat()):
+            if not (self._is_whole() and self._copy.location.stat()):
                 self._open()
         if self._is_whole() and self._filling_in != os.getpid():
             self._filling_in = os.getpid()
@@ -223,7 +248,7 @@ class Stage:
         first, last = (self._chunks_of(regions, at)[staged].tolist() for at in (spans[0], spans[1] - 1))
         with contextlib.suppress(OSError):
             for start, end in set(zip(first, last, strict=True)):
-                _write(self._copy.path, bytes(1 + end - start), self._flags_at + start)
+                self._copy.write([(self._flags_at + start, bytes(1 + end - start))])
                 self._complete = False
 
     def _copy_chunk(self, chunk: int) -> None:
@@ -231,32 +256,26 @@ class Stage:
         row, skip = self._summed[region], int(chunk - self._chunks[region]) * REQUEST_BYTES
         size = min(REQUEST_BYTES, int(row["stop"] - row["start"]) - skip)
         data = self._regions.file_of(region).location.get(int(row["start"]) + skip, size)
-        _write(self._copy.path, data, int(self._starts[region]) + skip)
+        parts = [(int(self._starts[region]) + skip, data)]
         if row["piece"]:
-            _write(self._copy.path, checksums(data, _PIECE), self._sums_at + 4 * (int(row["key"]) + skip // _PIECE))
-        _write(self._copy.path, b"\1", self._flags_at + chunk)
+            parts.append((self._sums_at + 4 * (int(row["key"]) + skip // _PIECE), checksums(data, _PIECE)))
+        self._copy.write([*parts, (self._flags_at + chunk, b"\1")])
 
     def fill_some(self) -> bool:
         """Copy a round of chunks, unless another process is at it. Returns whether to go on."""
         more = False
         with (
             contextlib.suppress(OSError, LoaderError, RuntimeError),  # The last is the interpreter's, at exit.
-            local_lock(self._copy.parent, f"{self._key}.filling", wait=False) as mine,
+            local_lock(self._copy.location.parent, f"{self._key}.filling", wait=False) as mine,
             waiting_at_most(1),
         ):
             if mine and self._is_whole():
                 chunks = np.flatnonzero(self._maps[-1][self._flags_at :] == 0)[:_ROUND].tolist()
-                if chunks and disk.spare_bytes(self._copy.parent) >= min(
-                    len(chunks) * REQUEST_BYTES, self._unwritten()
-                ):
+                if chunks and self._copy.has_room(len(chunks) * REQUEST_BYTES):
                     each(self._copy_chunk, chunks, _THREADS)
                     more = bool(self._maps[-1][self._flags_at + chunks[0]])  # Or else the file is a new one.
         self._filling_in = os.getpid() if more else None
         return more
-
-    def _unwritten(self) -> int:
-        stat = os.stat(self._copy.path)
-        return stat.st_size - 512 * stat.st_blocks
 
 
 @functools.cache

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,25 +12,17 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from raydata_loaders.arrays import bounds
-from raydata_loaders.files.listing import composed
 from raydata_loaders.files.prefetch import held
 from raydata_loaders.files.regions import REGION, count_pieces
 from raydata_loaders.index.cache import Chunked, discard
 from raydata_loaders.index.catalog import Places
-from raydata_loaders.index.index import NO_CHECKSUM, PART, text_column
+from raydata_loaders.index.index import NO_CHECKSUM, PART, by_file, hash_files, text_column
 from raydata_loaders.index.parts import Checks, FileRef, Part, Span
 from raydata_loaders.index.scanner import Draft
 from raydata_loaders.index.store.checked import CHECKSUMS
 from raydata_loaders.notices import merged, refuse_doubts
 
 Columns = dict[str, np.ndarray | Chunked]
-
-
-def hash_files(names: Sequence[str], *numbers: Any) -> str:
-    hasher = hashlib.sha256("\0".join(names).encode("utf-8", "surrogateescape"))
-    for values in numbers:
-        hasher.update(np.asarray(values, "<i8").tobytes())
-    return hasher.hexdigest()[:24]
 
 
 def assemble(draft: Draft, places: Places) -> Columns:
@@ -41,19 +32,19 @@ def assemble(draft: Draft, places: Places) -> Columns:
         samples[number] += found.samples
         draft.counts.update(found.counts)
     parts = [part for owner, part in draft.parts if owner is None or owner in draft.found]
-    # A bad or empty file has no say in the stream, so deleting it does not spoil a saved state.
-    used = np.flatnonzero(samples)
     contents = np.array([draft.contents.get(number, NO_CHECKSUM) for number in range(len(samples))], np.int64)
+    # A store of many inputs has these columns in its own index.
+    inputs, summary = ({}, {}) if draft.about.files else by_file(listing.names, listing.stats, samples, contents)
     about = dataclasses.replace(
         draft.about,
-        data=hash_files([composed(listing.names[number]) for number in used], listing.stats[used, 0], samples[used]),
-        contents=draft.about.contents or (None if draft.about.prepared else hash_files([], contents[used])),
+        **summary,
+        contents=draft.about.contents or (None if draft.about.prepared else hash_files([], contents[samples > 0])),
         counts=dict(+draft.counts),
         meta=draft.meta,
         light=draft.light,
     )
     blobs = np.maximum(listing.stats[:, 0], 0) * (samples > 0) if draft.blobs and listing.base.remote else samples[:0]
-    where, forms = _where(parts, len(listing.names), blobs, places, draft.limits.requests)
+    where, forms = _where(parts, about.files, blobs, places, draft.limits.requests)
     notices = merged(notice for owner, notice in draft.notices if owner is None or owner in draft.found)
     if not about.prepared:  # A store's samples are settled, and no keyword could change them.
         refuse_doubts(notices)
@@ -69,11 +60,7 @@ def assemble(draft: Draft, places: Places) -> Columns:
         **where,
         **_by_sample(parts, draft.light, places, draft.limits.requests),
         **draft.arrays,
-        **text_column("names", listing.names),
-        "sizes": listing.stats[:, 0],
-        "stats": listing.stats,
-        "file_checksums": contents,
-        "starts": bounds(samples),
+        **inputs,
         **{f"note/{name}": np.frombuffer(json.dumps(note).encode(), np.uint8) for name, note in notes.items()},
     }
 
@@ -89,7 +76,7 @@ def _read(spans: Sequence[Span], places: Places, in_flight: int) -> Iterator[np.
 
 
 def _by_sample(parts: Sequence[Part], light: Sequence[str], places: Places, in_flight: int) -> Columns:
-    """The columns with an entry for each sample. A store of version 2 brings its own."""
+    """The columns with an entry for each sample. From version 2 on, a store brings its own."""
 
     def joined(spans: list[Span], dtype: str, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Chunked:
         shape = (sum(part.rows for part in parts), *spans[0].shape[1:])

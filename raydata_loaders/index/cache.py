@@ -12,7 +12,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -25,44 +25,12 @@ from raydata_loaders.files.location import Location, resolve, resolve_output
 from raydata_loaders.files.locks import local_lock
 from raydata_loaders.files.private import close_to_others, make_private
 from raydata_loaders.files.stage import mapped
+from raydata_loaders.index.array_file import Arrays, ArrayWriter, Chunked, discard, is_paged
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.options import Limits, Options
 
 _VERSION = "v1"
-_ALIGN = 64
-
-
-class Chunked(NamedTuple):
-    """An array that is too large to hold, as a function that yields it in order."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    chunks: Callable[[], Iterable[np.ndarray]]
-
-
-def discard(file: File) -> StorageError:
-    """Delete a damaged file of the cache, so that the next loader builds it anew. Returns the error to raise."""
-    with contextlib.suppress(StorageError):
-        file.location.delete()
-    return StorageError(
-        f"{file.location}: this file of the cache is damaged. Make the loader again, which builds it anew."
-    )
-
-
-@dataclass(frozen=True)
-class Arrays:
-    """Named arrays in one cache file. This handle pickles in a few hundred bytes."""
-
-    file: File
-    checksum: int
-    layout: dict[str, Any]
-    limits: Limits
-
-    def open(self) -> dict[str, np.ndarray]:
-        data = mapped(self.file, self.checksum, self.limits)
-        if data is None:
-            raise discard(self.file)
-        return {name: np.ndarray(shape, dtype, data, offset) for name, (offset, dtype, shape) in self.layout.items()}
+_ARRAYS_VERSION = 2
 
 
 def _chosen_root(options: Options) -> str | os.PathLike[str] | None:
@@ -127,7 +95,7 @@ class Cache:
         return data
 
     def is_sound(self, ref: FileRef) -> bool:
-        """Whether a file has the bytes that were written. A remote one is checked when it is fetched."""
+        """Whether a file has the bytes that were written. A remote one is checked as it is fetched."""
         if ref.checksum is None:  # An earlier release wrote it.
             return False
         return self.folder.remote is not None or mapped(self.file(ref), ref.checksum, self.limits) is not None
@@ -156,10 +124,12 @@ class Cache:
 
     def arrays(self, key: str, build: Callable[[], tuple[Mapping[str, np.ndarray | Chunked], list[FileRef]]]) -> Arrays:
         """The arrays saved under `key`, built first if need be, along with the files that they point into."""
+        key = f"{key}-{_ARRAYS_VERSION}"
 
         def load() -> Any:
             saved = self.load(key)
-            return saved if saved and self.is_sound(FileRef(*saved["file"])) else None
+            ref = saved and FileRef(*saved["file"])
+            return saved if ref and (is_paged(self.file(ref)) or self.is_sound(ref)) else None
 
         saved = load()
         if saved is None:
@@ -169,23 +139,12 @@ class Cache:
                 saved = load() or self._save_arrays(key, *build())
         ref = FileRef(*saved["file"])
         assert ref.checksum is not None
-        return Arrays(self.file(ref), ref.checksum, saved["layout"], self.limits)
+        return Arrays(self.file(ref), ref.checksum, saved["contents"], self.limits)
 
     def _save_arrays(self, key: str, arrays: Mapping[str, np.ndarray | Chunked], refs: list[FileRef]) -> Any:
-        layout = {}
-
-        def chunks() -> Iterator[Any]:
-            offset = 0
-            for name, array in arrays.items():
-                layout[name] = (offset, str(array.dtype), array.shape)
-                for chunk in array.chunks() if isinstance(array, Chunked) else [array]:
-                    yield np.ascontiguousarray(chunk, array.dtype).reshape(-1).view(np.uint8).data
-                    offset += chunk.size * np.dtype(array.dtype).itemsize
-                yield bytes(_ALIGN - offset % _ALIGN)
-                offset += _ALIGN - offset % _ALIGN
-
-        ref = self.write(chunks, ".arrays")
-        saved = {"file": ref, "layout": layout}
+        writer = ArrayWriter(arrays)
+        ref = self.write(writer.chunks, ".arrays")
+        saved = {"file": ref, "contents": writer.contents}
         self.save(key, saved, [ref, *refs])
         return saved
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,12 @@ from raydata_loaders.files.location import Location
 from raydata_loaders.files.maps import Watch, any_cut_short
 from raydata_loaders.files.regions import Regions
 from raydata_loaders.files.stage import Stage, staged_size
-from raydata_loaders.index.cache import Arrays, Cache, discard
-from raydata_loaders.index.index import About, Index
+from raydata_loaders.index.array_file import Arrays, discard, is_paged
+from raydata_loaders.index.cache import Cache
+from raydata_loaders.index.index import About, Index, note
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.store.checked import CHECKSUMS
+from raydata_loaders.index.store.plans import stored_arrays
 from raydata_loaders.notices import Notice, merged, refuse_doubts
 from raydata_loaders.options import Limits
 from raydata_loaders.pickling import WithoutCaches
@@ -62,8 +64,36 @@ class Catalog(WithoutCaches):
         self.arrays, self.places, self.limits, self.of_listing, self.bulk = arrays, places, limits, of_listing, bulk
 
     @functools.cached_property
+    def _opened(self) -> list[tuple[Arrays, dict[str, np.ndarray]]]:
+        """The index's file in the cache, and any in the store."""
+        own = self.arrays.open()
+        about = About(**note(own, "about"))
+        stored = [self._in_store(about, about.index)] if about.index else []
+        return [(self.arrays, own), *((arrays, arrays.open()) for arrays in stored)]
+
+    def _in_store(self, about: About, name: str) -> Arrays:
+        return stored_arrays(self.places.base, name, about.array_files[name], self.limits)
+
+    @functools.cached_property
     def index(self) -> Index:
-        return Index(self.arrays.open())
+        return Index({name: array for _, opened in self._opened for name, array in opened.items()})
+
+    @functools.cached_property
+    def plans(self) -> dict[str, Arrays]:
+        """What `derived` has given in this process and a store can carry, by key."""
+        return {}
+
+    def derived(self, what: str, key: Any, build: Callable[[], Mapping[str, Any]], portable: bool = False) -> Arrays:
+        """Arrays that follow from the index and the JSON-able `key`: from the store or the cache, or else built.
+
+        They are `portable` if a store of these samples would give the same for that key, in any order of its own.
+        """
+        name = f"{what}-{digest(key)}"
+        if portable and name in self.about.plans:
+            found = self._in_store(self.about, self.about.plans[name])
+        else:
+            found = self.places.cache.arrays(f"{what}-{digest([self.arrays.file.name, key])}", lambda: (build(), []))
+        return self.plans.setdefault(name, replace(found, key=name)) if portable else found
 
     @property
     def about(self) -> About:
@@ -134,6 +164,11 @@ class Catalog(WithoutCaches):
         return Fetcher(regions, self.limits, stage, functools.partial(_damaged, index, places))
 
     @functools.cached_property
+    def map_ends(self) -> list[tuple[File, np.ndarray]]:
+        """The files of the index that are mapped, each with its last array."""
+        return [(arrays.file, [*found.values()][-1]) for arrays, found in self._opened if not is_paged(arrays.file)]
+
+    @functools.cached_property
     def watch(self) -> Watch:
         return Watch()
 
@@ -141,11 +176,15 @@ class Catalog(WithoutCaches):
         """Where the samples are in stored order."""
         return ids if self.layout is None else self.layout.slots(ids)
 
+    def stored(self, name: str) -> np.ndarray:
+        """A light column by slot. Its `min`, `max` and `mean` fetch nothing."""
+        return self.index.arrays[f"sample/{name}"]
+
     def light(self, name: str, ids: np.ndarray | None = None) -> np.ndarray:
         """A column that the index holds itself, for `ids` or for all samples."""
-        values = self.index.arrays[f"sample/{name}"]
+        values = self.stored(name)
         if ids is None:
-            return values if self.layout is None else values[self.slots(np.arange(len(values)))]
+            return np.asarray(values) if self.layout is None else values[self.slots(np.arange(len(values)))]
         return values[self.slots(ids)]
 
     def payloads(self, ids: np.ndarray) -> tuple[Catalog, np.ndarray]:
@@ -165,10 +204,11 @@ class Catalog(WithoutCaches):
 
 def check_indexes(catalogs: Sequence[Catalog]) -> None:
     """Before a task reads them. Copying over a cache first empties each of its files."""
-    if any_cut_short([catalog.index.last_array for catalog in catalogs]):
-        for catalog in catalogs:
-            if any_cut_short([catalog.index.last_array]):
-                raise catalog.arrays.file.location.changed()
+    ends = [end for catalog in catalogs for end in catalog.map_ends]
+    if ends and any_cut_short([array for _, array in ends]):
+        for file, array in ends:
+            if any_cut_short([array]):
+                raise file.location.changed()
 
 
 def _damaged(index: Index, places: Places, number: int, first: int, last: int) -> StorageError:
@@ -182,4 +222,4 @@ def _damaged(index: Index, places: Places, number: int, first: int, last: int) -
 
 
 def layout_of(shuffled: dict[str, Any], index: Index) -> Layout:
-    return Layout(shuffled["seed"], index.starts if shuffled["within"] == "file" else index.starts[[0, -1]])
+    return Layout(shuffled["seed"], np.asarray(index.starts) if shuffled["within"] == "file" else index.starts[[0, -1]])

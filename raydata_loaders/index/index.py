@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -13,6 +15,7 @@ import numpy as np
 
 from raydata_loaders.arrays import Coding, bounds
 from raydata_loaders.errors import Skipped
+from raydata_loaders.files.listing import composed
 from raydata_loaders.files.regions import REGION
 from raydata_loaders.index.intervals import Intervals
 from raydata_loaders.index.parts import FileRef
@@ -26,6 +29,25 @@ def text_column(name: str, values: Sequence[str]) -> dict[str, np.ndarray]:
 
 
 NO_CHECKSUM = -1  # of a file that the scan did not read
+
+
+def hash_files(names: Sequence[str], *numbers: Any) -> str:
+    hasher = hashlib.sha256("\0".join(names).encode("utf-8", "surrogateescape"))
+    for values in numbers:
+        hasher.update(np.asarray(values, "<i8").tobytes())
+    return hasher.hexdigest()[:24]
+
+
+def by_file(
+    names: Sequence[str], stats: np.ndarray, samples: np.ndarray, checksums: np.ndarray
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The columns with an entry for each input, and the fields of `About` that sum them up."""
+    # A bad or empty file has no say in the stream, so deleting it does not spoil a saved state.
+    used = np.flatnonzero(samples)
+    data = hash_files([composed(names[number]) for number in used.tolist()], stats[used, 0], samples[used])
+    columns = {"sizes": stats[:, 0], "stats": stats, "file_checksums": checksums, "starts": bounds(samples)}
+    return text_column("names", names) | columns, {"data": data, "files": len(names), "used_files": len(used)}
+
 
 # Where a part has a column: row r is `stride * (r // group)` bytes and `r % group` rows after `offset`.
 PART = np.dtype([(name, "<i8") for name in ("region", "offset", "group", "stride", "form")])
@@ -52,15 +74,25 @@ class About:
     options: dict[str, Any]  # those that the scan depended on
     data: str = ""  # a digest of the files' names, sizes and sample counts
     contents: str | None = None  # and one of those of their bytes that the scan read
+    files: int = 0
+    used_files: int = 0  # those that have samples
     counts: dict[str, int] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)  # the source's own: it reads this into a type of its own
     light: Sequence[str] = ()  # the columns that the index holds itself
     prepared: bool = False
     shuffle: dict[str, Any] | None = None  # of a pre-shuffled store: its `seed`, and `within` "all" or each "file"
+    # Of a store, as in its manifest: the file with more of the index's columns, those with plans, and their contents
+    index: str | None = None
+    plans: Mapping[str, str] = field(default_factory=dict)
+    array_files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+def note(arrays: Mapping[str, np.ndarray], name: str) -> Any:
+    return json.loads(arrays[f"note/{name}"].tobytes())
 
 
 class Index:
-    """Memory-mapped columns over files, parts and samples. Opening it reads none of them.
+    """Columns over files, parts and samples, mapped or read by pages. Opening it reads none of them.
 
     By input file: `names`, `sizes`, `stats`, `file_checksums`, and `starts`, the id of its first sample. By file that
     holds stored samples: `holders` and `holder_stats`, with the `regions` in them. By part: `part_starts`, and
@@ -68,8 +100,8 @@ class Index:
     """
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self.arrays = arrays
-        self.last_array = list(arrays.values())[-1]
+        short = ("holder", "part")  # Each task needs most of these.
+        self.arrays = {name: np.asarray(array) if name.startswith(short) else array for name, array in arrays.items()}
         self.starts = arrays["starts"]
         self.num_files = len(self.starts) - 1
         self.num_samples = int(self.starts[-1])
@@ -80,13 +112,14 @@ class Index:
         return self.arrays[column][start:stop].tobytes().decode("utf-8", "surrogateescape")
 
     def _note(self, name: str) -> Any:
-        return json.loads(self.arrays[f"note/{name}"].tobytes())
+        return note(self.arrays, name)
 
     def name(self, number: int) -> str:
         return self.text("names", number)
 
     def names(self) -> list[str]:
-        return [self.name(number) for number in range(self.num_files)]
+        data, edges = self.arrays["names"].tobytes(), self.arrays["names/ends"].tolist()
+        return [data[start:stop].decode("utf-8", "surrogateescape") for start, stop in itertools.pairwise(edges)]
 
     def file(self, number: int) -> FileRef:
         """An input, or from `num_files` on a file that holds stored samples."""

@@ -30,7 +30,7 @@ class Intervals:
         return self._search(np.arange((int(self._starts[-1]) >> self._shift) + 1) << self._shift)
 
     def of(self, numbers: np.ndarray) -> np.ndarray:
-        if np.size(numbers) < _FEW:
+        if np.size(numbers) < _FEW or not isinstance(self._starts, np.ndarray):  # The table would fetch all pages.
             return self._search(numbers)
         found = self._cells.take(numbers >> self._shift, mode="clip")
         wrong = self._starts.take(found + 1, mode="clip") <= numbers

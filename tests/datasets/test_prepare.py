@@ -43,7 +43,7 @@ def test_a_store_gives_the_raw_stream_and_takes_its_state(recipe, shuffle, shard
 def test_shards_are_plain_arrow_with_masks_as_bits(tmp_path):
     done = rl.prepare(rl.chess_loader(inputs.chess_shards(tmp_path / "raw"), 4, engine="inline"), tmp_path / "out")
     manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())
-    assert manifest["version"] == 2 and [item["samples"] for item in manifest["inputs"]] == [9, 14, 6]
+    assert manifest["version"] == 3 and [item["samples"] for item in manifest["inputs"]] == [9, 14, 6]
     table = pa.concat_tables(
         pa.ipc.open_file(tmp_path / "out" / shard["file"]).read_all() for shard in manifest["shards"]
     )

@@ -91,5 +91,5 @@ def test_prepare_upgrades_a_store_in_place_and_its_states_still_resume(case, tmp
 
     main(["prepare", str(folder), str(folder), "--engine=inline"])
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert manifest["version"] == 2 and len(list(folder.rglob("*.arrow"))) == len(manifest["shards"])
+    assert manifest["version"] == 3 and len(list(folder.rglob("*.arrow"))) == len(manifest["shards"])
     assert_same(resumed(folder), resumed(V1 / case["store"]))

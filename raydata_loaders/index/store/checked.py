@@ -1,4 +1,4 @@
-"""The shards of store version 2: Arrow files of small record batches, so that a row is one range with a checksum.
+"""The shards of stores from version 2 on: Arrow files of small record batches, so that a row is one checked range.
 
 If all rows have one size, each record batch holds its own checksum and any row is found by arithmetic. Otherwise the
 checksums and the place of each sample go into the store's index.
@@ -6,10 +6,11 @@ checksums and the place of each sample go into the store's index.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from zlib_ng.zlib_ng import crc32
 
 from raydata_loaders.arrays import Coding, Column, Ragged, bounds
 from raydata_loaders.files.regions import MARK_BYTES, checksums, piece_seeds
+from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.parts import Checks, FileRef, Part, Span, Stored
 from raydata_loaders.index.store import shards
 
@@ -26,6 +28,7 @@ _RAGGED_GROUP_BYTES = 8192
 _RAGGED_PIECE = 8192
 _MARK_NAME = "crc32"
 
+SHARD_VERSION = 2  # It is in the key of each shard, so a store of a later version can keep them.
 CHECKSUMS = "checksums"
 
 
@@ -204,15 +207,28 @@ def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
     return b"".join([json.dumps(heads).encode(), b"\n", *blobs]) if arrays else b""
 
 
-def heads_of(packed: bytes) -> dict[str, tuple[str, list[int], int]]:
+def _heads_of(packed: bytes) -> dict[str, tuple[str, list[int], int]]:
     """The dtype, shape and compressed size of each array."""
     return json.loads(packed[: packed.index(b"\n")])
 
 
-def unpack(packed: bytes, name: str) -> np.ndarray:
-    heads = heads_of(packed)
+def _unpack(packed: bytes, name: str) -> np.ndarray:
+    heads = _heads_of(packed)
     at = packed.index(b"\n") + 1 + sum(heads[other][2] for other in itertools.takewhile(name.__ne__, heads))
     dtype, shape, size = heads[name]
     data = pa.decompress(packed[at : at + size], math.prod(shape) * np.dtype(dtype).itemsize, "zstd")
     values = np.frombuffer(data, dtype).reshape(shape)
     return np.cumsum(values) if values.dtype == np.int64 and values.ndim == 1 else values
+
+
+def joined(shares: Callable[[], Iterable[bytes]]) -> dict[str, Chunked]:
+    """The index's columns, from the packed shares of all shards in order."""
+
+    def chunks(name: str) -> Iterator[np.ndarray]:
+        return (_unpack(share, name) for share in shares())
+
+    heads = [_heads_of(share) for share in shares() if share]
+    return {
+        name: Chunked(dtype, (sum(head[name][1][0] for head in heads), *shape[1:]), functools.partial(chunks, name))
+        for name, (dtype, shape, _) in (heads[0] if heads else {}).items()
+    }

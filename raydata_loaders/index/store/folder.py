@@ -54,7 +54,7 @@ def writing(folder: Location) -> Iterator[None]:
 
 def _sweep(folder: Location) -> None:
     manifest = read_manifest(folder)
-    listed = {manifest.index, *(shard.file for shard in manifest.shards)}
+    listed = {*manifest.index_files, *(shard.file for shard in manifest.shards)}
     found = [f"{inner}/{name}" for inner in ("shards", "index", SCRATCH) for name in (folder / inner).files()]
     unlisted = [name for name in found if name not in listed and name.endswith((".arrow", ".bin", ".partial"))]
     delete_files(folder, unlisted)

@@ -19,7 +19,7 @@ from raydata_loaders.index.store.checked import Form, Run
 from raydata_loaders.notices import Notice
 
 FORMAT = "raydata-loaders store"
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 MEND = "Run prepare again, which redoes only such shards."
 
@@ -35,7 +35,7 @@ class Input(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """`form` is an index into the manifest's `forms`, and `indexed` its bytes in the index file."""
+    """`form` is an index into the manifest's `forms`, and `indexed` its bytes in the index file of version 2."""
 
     file: str
     rows: int
@@ -48,7 +48,9 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """docs/formats.md describes each key. Those after `shards` are not in version 1."""
+    """docs/formats.md describes each key. Those after `shards` are not in version 1, nor those after
+    `notices` in version 2.
+    """
 
     version: int = VERSION
     recipe: str
@@ -65,7 +67,14 @@ class Manifest:
     index: str | None = None
     contents: str | None = None
     notices: Sequence[Notice] = ()
+    array_files: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    plans: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    many_inputs: Mapping[str, Any] | None = None
     checksum: str = ""
+
+    @property
+    def index_files(self) -> list[str]:
+        return list(self.array_files or filter(None, [self.index]))
 
 
 def is_store(folder: Location) -> bool:
@@ -87,6 +96,10 @@ def checksum(blocks: Iterable[Any]) -> str:
 def fits_its_name(name: str, blocks: Iterable[Any]) -> bool:
     """The name of a shard or an index file ends in its checksum."""
     return name.rpartition(".")[0].endswith(f"-{checksum(blocks)}")
+
+
+def checksum_in(name: str) -> int:
+    return int(name.rpartition(".")[0][-8:], 16)
 
 
 def read_manifest(folder: Location) -> Manifest:

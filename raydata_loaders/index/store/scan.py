@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import posixpath
 from collections.abc import Iterator
 from typing import Any
@@ -15,11 +15,13 @@ from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.files.location import Location, Stat, is_refusal
 from raydata_loaders.files.stage import mapped
 from raydata_loaders.index.cache import Chunked
-from raydata_loaders.index.index import About, text_column
+from raydata_loaders.index.index import About
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
 from raydata_loaders.index.store import checked, shards
-from raydata_loaders.index.store.manifest import MEND, Manifest
+from raydata_loaders.index.store.inputs import speakers_of, stats_of
+from raydata_loaders.index.store.manifest import MEND, Manifest, checksum_in
+from raydata_loaders.index.store.plans import check_index_files
 from raydata_loaders.index.store.writer import read_shard
 from raydata_loaders.options import Limits
 
@@ -29,25 +31,32 @@ _LISTED_SHARDS = 1000  # One request lists this many. In a larger store, a missi
 
 def _restore(draft: Draft, manifest: Manifest) -> None:
     """Make the draft that of the store's inputs."""
-    inputs = manifest.inputs
-    stats = np.array([(item.size, item.mtime, 0) for item in inputs])
-    draft.listing = Listing(draft.listing.base, [item.name for item in inputs], stats)
-    draft.found = {number: [Found(item.samples)] for number, item in enumerate(inputs)}
     draft.about = About(
-        manifest.recipe, manifest.options, contents=manifest.contents, prepared=True, shuffle=manifest.shuffle
+        manifest.recipe,
+        manifest.options,
+        contents=manifest.contents,
+        prepared=True,
+        shuffle=manifest.shuffle,
+        index=manifest.index if manifest.array_files else None,
+        plans=manifest.plans,
+        array_files=manifest.array_files,
+        **manifest.many_inputs or {},
     )
+    if inputs := manifest.inputs:
+        draft.listing = Listing(draft.listing.base, [item.name for item in inputs], stats_of(inputs))
+        draft.found = {number: [Found(item.samples)] for number, item in enumerate(inputs)}
+        draft.arrays |= speakers_of(inputs)
     draft.meta, draft.light, draft.tables = manifest.meta, manifest.light, dict(manifest.tables)
     draft.counts.update(manifest.counts)
     draft.skipped = [item._replace(fix=_LEFT_OUT) for item in manifest.skipped]
     draft.notices = [(None, notice) for notice in manifest.notices]
-    if inputs[0].speaker is not None:
-        draft.arrays |= text_column("speaker", [item.speaker or "" for item in inputs])
 
 
 class _StoreScanner(Scanner):
-    """A store of version 2 is opened from its manifest and its index file, and no shard is scanned.
+    """A store is opened from its manifest, and its index is used where it lies.
 
-    Version 1 has one checksum for a whole shard, so each is read once. The cache remembers that.
+    That of version 2 is compressed, and is unpacked into the cache. Version 1 has one checksum for a whole shard,
+    so each is read once.
     """
 
     recipe = "store"
@@ -90,7 +99,7 @@ class _StoreScanner(Scanner):
             draft.damaged |= {first + int(row): Skipped(*why) for row, why in damaged.items()}
             first += rows
         _restore(draft, manifest)
-        if manifest.index:
+        if manifest.index and manifest.version == 2:
             draft.arrays |= self._arrays(draft.listing.base, manifest.index, draft.limits)
 
     def _arrays(self, folder: Location, name: str, limits: Limits) -> dict[str, Chunked]:
@@ -99,23 +108,10 @@ class _StoreScanner(Scanner):
         stat = (folder / name).stat()
         if stat is None or stat.size != edges[-1]:
             raise damaged
-        data = mapped(File.at(folder, name, stat), int(name.rpartition(".")[0][-8:], 16), limits)
+        data = mapped(File.at(folder, name, stat), checksum_in(name), limits)
         if data is None:
             raise damaged
-
-        def shares() -> Iterator[bytes]:
-            return (data[start:stop].tobytes() for start, stop in zip(edges, edges[1:], strict=False))
-
-        def chunks(column: str) -> Iterator[np.ndarray]:
-            return (checked.unpack(share, column) for share in shares())
-
-        heads = list(map(checked.heads_of, shares()))
-        return {
-            column: Chunked(
-                dtype, (sum(head[column][1][0] for head in heads), *shape[1:]), functools.partial(chunks, column)
-            )
-            for column, (dtype, shape, _) in heads[0].items()
-        }
+        return checked.joined(lambda: (data[start:stop].tobytes() for start, stop in itertools.pairwise(edges)))
 
 
 def shard_stats(folder: Location, manifest: Manifest) -> Iterator[tuple[Stat | None, str | None]]:
@@ -145,6 +141,7 @@ def open_store(folder: Location, manifest: Manifest, scanner: Scanner) -> tuple[
         raise LoaderError(f"{folder}: this store was prepared with {listed}. Use its options, or prepare another.")
     if manifest.version == 1:
         return _StoreScanner(manifest), list_shards(folder, manifest)
+    check_index_files(folder, manifest)
     if len(manifest.shards) <= _LISTED_SHARDS:
         try:
             list_shards(folder, manifest)

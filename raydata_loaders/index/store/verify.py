@@ -32,11 +32,11 @@ def problems(folder: Location, manifest: Manifest, run: Runner) -> list[str]:
             found.append(str(problem))
         else:
             files.append(File.at(folder, shard.file, stat))
-    if manifest.index:
-        if stat := (folder / manifest.index).stat():
-            files.append(File.at(folder, manifest.index, stat))
+    for name in manifest.index_files:
+        if stat := (folder / name).stat():
+            files.append(File.at(folder, name, stat))
         else:
-            found.append(f"{folder / manifest.index}: the index is missing")
+            found.append(f"{folder / name}: the index is missing")
     bundles = bundle(((file, file.name, file.size) for file in files), _TASK_BYTES)
     calls = [Call(functools.partial(_damaged, some), [file.name for file in some]) for some in bundles]
     return found + [problem for damaged in run("Verifying", calls) for problem in damaged]

@@ -5,21 +5,26 @@ from __future__ import annotations
 import dataclasses
 import tempfile
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from raydata_loaders.errors import LoaderError, Skipped
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
+from raydata_loaders.index.array_file import Arrays, ArrayWriter, Chunked
 from raydata_loaders.index.store import checked
 from raydata_loaders.index.store.folder import SCRATCH
+from raydata_loaders.index.store.inputs import input_columns
 from raydata_loaders.index.store.manifest import MEND, Manifest, Shard, checksum, fits_its_name, write_manifest
+from raydata_loaders.index.store.plans import with_plans
 from raydata_loaders.index.store.shards import Samples
 
 _PARKED_BYTES = 32 << 10
 _PARKED_AT_ONCE = 32
+_LISTED_INPUTS = 1000  # Any more are in the index, so that the manifest stays small.
 
 
 class Written(NamedTuple):
@@ -41,7 +46,7 @@ class Written(NamedTuple):
 def _written(name: str, data: pa.Buffer, light: Sequence[str], new: bool) -> Written:
     found = checked.contents(data, name, light)
     index = checked.pack(found.arrays)
-    shard = Shard(name, found.rows, data.size, 0, found.runs or (), len(index), found.notes["damaged"])
+    shard = Shard(name, found.rows, data.size, runs=found.runs or (), damaged=found.notes["damaged"])
     return Written(shard, tuple(found.forms), index, new)
 
 
@@ -104,6 +109,7 @@ class StoreIndex:
         self._folder = folder
         self._forms: dict[tuple[checked.Form, ...], int] = {}
         self._waiting: list[bytes | str] = []
+        self._sizes: list[int] = []
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
 
     def add(self, written: Written) -> None:
@@ -116,22 +122,32 @@ class StoreIndex:
     def _spool_waiting(self) -> None:
         names = [share for share in self._waiting if isinstance(share, str)]
         fetched = iter(each(lambda name: (self._folder / name).read(), names, _PARKED_AT_ONCE) if names else ())
-        self._spool.writelines(next(fetched) if isinstance(share, str) else share for share in self._waiting)
+        self._sizes += [self._spool.write(next(fetched) if isinstance(it, str) else it) for it in self._waiting]
         self._waiting = []
 
-    def _blocks(self) -> Iterable[bytes]:
+    def _shares(self) -> Iterator[bytes]:
         self._spool.seek(0)
-        return iter(lambda: self._spool.read(8 << 20), b"")
+        return map(self._spool.read, self._sizes)
 
-    def finish(self, manifest: Manifest) -> dict[str, int]:
-        """Write the index, and `manifest` with these shards in it. Returns what `prepare` does."""
-        folder = self._folder
+    def _write_index(self, manifest: Manifest) -> Manifest:
+        self._spool_waiting()
+        arrays: dict[str, np.ndarray | Chunked] = dict(checked.joined(self._shares))
+        if len(manifest.inputs) > _LISTED_INPUTS:
+            columns, summary = input_columns(manifest.inputs)
+            arrays |= columns
+            manifest = dataclasses.replace(manifest, inputs=(), many_inputs=summary)
+        if not arrays:
+            return manifest
+        writer = ArrayWriter(arrays)
+        name = f"index/index-{checksum(writer.chunks())}.bin"
+        size = (self._folder / name).write(writer.chunks).size
+        return dataclasses.replace(manifest, index=name, array_files={name: {"bytes": size, **writer.contents}})
+
+    def finish(self, manifest: Manifest, plans: Mapping[str, Arrays] | None = None) -> dict[str, int]:
+        """Write the index, the `plans` by their keys, and `manifest` with these shards. Returns what `prepare` does."""
         with self._spool:
-            self._spool_waiting()
-            index = f"index/index-{checksum(self._blocks())}.bin" if self._spool.tell() else None
-            if index:
-                (folder / index).write(self._blocks)
-        write_manifest(folder, dataclasses.replace(manifest, shards=self.shards, forms=list(self._forms), index=index))
+            manifest = self._write_index(dataclasses.replace(manifest, shards=self.shards, forms=list(self._forms)))
+        write_manifest(self._folder, with_plans(self._folder, manifest, plans or {}))
         return {
             "samples": sum(shard.rows for shard in self.shards),
             "shards": len(self.shards),

@@ -22,10 +22,9 @@ from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, enforce_budget
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.formats.dialect import Dialect
-from raydata_loaders.index.assembly import hash_files
 from raydata_loaders.index.build import cached_index, refuse_nothing
 from raydata_loaders.index.catalog import Catalog
-from raydata_loaders.index.index import About
+from raydata_loaders.index.index import About, hash_files
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import Call, Draft, Found, PartWriter, Runner
 from raydata_loaders.index.second_pass import second_pass
