@@ -71,9 +71,6 @@ class AsFile(Scanner):
     def identity(self) -> Any:
         return [self._inner.identity(), self._checksum]
 
-    def place(self, name: str, row: int) -> str:
-        return f"record {row:,}"
-
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         table, samples = plain_table(piece.file.location, self._schema)
         with tempfile.NamedTemporaryFile(suffix=".arrow") as plain:

@@ -5,7 +5,7 @@
         ...
     return Found(samples, info, records.counts, records.count)
 
-A scanner of tables also uses `dialect.EXTENSIONS`, `Dialect.pieces` and `counted_in`.
+A scanner of tables also uses `dialect.EXTENSIONS` and `Dialect.pieces`.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ import pyarrow as pa
 
 from raydata_loaders.errors import BadData
 from raydata_loaders.files.listing import STORE_MARK, File
+from raydata_loaders.formats import tars
 from raydata_loaders.formats.arrow_files import Ipc, Parquet
 from raydata_loaders.formats.delimited import Delimited
 from raydata_loaders.formats.dialect import Dialect
@@ -46,6 +47,8 @@ _FORMATS: dict[str, type[Format]] = {
 
 def counted_in(name: str) -> str:
     """What a row's number counts in this file."""
+    if name.lower().endswith(tars.ENDINGS):
+        return "sample"
     return "record" if name == STORE_MARK or Dialect().format_of(name) in ("json", "parquet", "arrow") else "line"
 
 

@@ -68,12 +68,10 @@ def open_catalog(scanner: Scanner, listing: Listing, cache: Cache, options: Opti
         refuse_nothing(draft)
         scanner.merge(draft, run)
 
-    of_listing = scanner.review(listing)
-    refuse_doubts(of_listing)
     how: Any = _how(scanner, options)
     for _ in range(_LINKED_TRIES):
         arrays = cached_index(how, listing, cache, About(scanner.recipe, scanner.options()), fill)
-        catalog = Catalog(arrays, Places(listing.base, cache), options.limits, of_listing)
+        catalog = Catalog(arrays, Places(listing.base, cache), options.limits)
         linked = catalog.index.tables.get(LINKED, {})
         if are_unchanged(linked):
             break

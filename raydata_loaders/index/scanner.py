@@ -14,6 +14,7 @@ from zlib_ng.zlib_ng import crc32
 from raydata_loaders.errors import BadData, Skipped
 from raydata_loaders.files.listing import File, Listing, shown_path
 from raydata_loaders.files.regions import checksums
+from raydata_loaders.formats.records import counted_in
 from raydata_loaders.index.cache import Cache, Chunked
 from raydata_loaders.index.index import About
 from raydata_loaders.index.linked import Stats
@@ -277,10 +278,6 @@ class Scanner(abc.ABC):
         """Whether part2 comes before part10. Files of rows have that order in every kind, so that their ids agree."""
         return self.natural
 
-    def review(self, listing: Listing) -> Sequence[Notice]:
-        """What is doubtful about the list of files itself."""
-        return ()
-
     def pieces(self, name: str, size: int) -> list[tuple[int, int]]:
         return [(0, size)]
 
@@ -305,7 +302,7 @@ class Scanner(abc.ABC):
         return size + (16 << 10)
 
     def place(self, name: str, row: int) -> str:
-        return f"row {row:,}"
+        return f"{counted_in(name)} {row:,}"
 
     @abc.abstractmethod
     def scan(self, piece: Piece, out: PartWriter) -> Found:

@@ -67,7 +67,7 @@ class Chunk(NamedTuple):
 
 def place_in(name: str, by_line: Sequence[str]) -> str:
     """What a row's number counts in this file."""
-    return "sample" if name.lower().endswith(tars.ENDINGS) else "line" if name in by_line else counted_in(name)
+    return "line" if name in by_line else counted_in(name)
 
 
 def narrowed(sound: np.ndarray) -> np.ndarray:

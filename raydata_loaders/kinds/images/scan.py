@@ -107,9 +107,6 @@ class TarScanner(_InPlaceScanner):
         """Its headers lie all through it, and a request for each would take longer than its bytes do."""
         return True
 
-    def place(self, name: str, row: int) -> str:
-        return f"sample {row:,}"
-
     def _rows(self, tar: tars.Tar, samples: Sequence[tars.Sample], names: Sequence[str]) -> Iterator[Row]:
         previous = None
         for number, sample in enumerate(samples, 1):

@@ -21,7 +21,7 @@ from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.maps import check_unchanged
 from raydata_loaders.formats.dialect import EXTENSIONS
-from raydata_loaders.formats.records import Records, counted_in
+from raydata_loaders.formats.records import Records
 from raydata_loaders.formats.rows import Block
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.parts import FileRef
@@ -124,9 +124,6 @@ class SentenceScanner(Scanner):
 
     def pieces(self, name: str, size: int) -> list[tuple[int, int]]:
         return self._corpus.dialect.pieces(name, size, PIECE_BYTES)
-
-    def place(self, name: str, row: int) -> str:
-        return f"{counted_in(name)} {row:,}"
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         corpus = self._corpus

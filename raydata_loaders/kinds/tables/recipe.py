@@ -72,10 +72,7 @@ def with_choice(
     """The columns of a batch, and the catalog with what is to be said about them."""
     with runner(options) as run:
         choice = choose(catalog, named, frozen, run, with_strings)
-    scanned = {notice.kind for notice in catalog.index.notices}
-    notices = [notice for notice in catalog.notices if notice.kind not in scanned]
-    notices += review(catalog, choice, list(frozen))
-    catalog = Catalog(catalog.arrays, catalog.places, catalog.limits, notices)
+    catalog = Catalog(catalog.arrays, catalog.places, catalog.limits, list(review(catalog, choice, list(frozen))))
     enforce_budget(TableReader(catalog, choice).first_null(), options.on_error, None)
     return catalog, choice
 

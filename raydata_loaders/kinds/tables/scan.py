@@ -21,7 +21,7 @@ from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import File
 from raydata_loaders.formats.dialect import EXTENSIONS, Dialect, ending_of
 from raydata_loaders.formats.names import NoColumn
-from raydata_loaders.formats.records import Records, counted_in
+from raydata_loaders.formats.records import Records
 from raydata_loaders.index.catalog import Places
 from raydata_loaders.index.parts import FileRef, Part, Span
 from raydata_loaders.index.scanner import Call, Draft, Found, PartWriter, Piece, Runner, Scanner
@@ -145,9 +145,6 @@ class TableScanner(Scanner):
 
     def wants_a_copy(self, file: File) -> bool:
         return is_shard(file.name)
-
-    def place(self, name: str, row: int) -> str:
-        return f"{counted_in(name)} {row:,}"
 
     def _scan_records(self, records: Records, piece: Piece, out: PartWriter) -> Iterator[tuple[Schema, int]]:
         loose, checks = not self._columnar(piece.file.name), defaultdict[str, list[int]](lambda: [0, 0, 0])

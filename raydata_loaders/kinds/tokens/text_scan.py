@@ -19,7 +19,7 @@ from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.files.text import Text
 from raydata_loaders.formats.dialect import EXTENSIONS
 from raydata_loaders.formats.names import NoColumn, find_column
-from raydata_loaders.formats.records import Records, counted_in
+from raydata_loaders.formats.records import Records
 from raydata_loaders.formats.rows import Batch
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece
 from raydata_loaders.kinds.tokens import inputs, scan
@@ -86,9 +86,6 @@ class TextScanner(TokenScanner):
         if not inputs.is_table(name, self.keywords.dialect):
             return [(0, size)]
         return self.keywords.dialect.pieces(name, size, min(max(size // 16, PIECE_BYTES[0]), PIECE_BYTES[1]))
-
-    def place(self, name: str, row: int) -> str:
-        return f"{counted_in(name)} {row:,}"
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         given, documents = self.keywords, Documents(out)
