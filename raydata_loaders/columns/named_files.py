@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_loaders.errors import LoaderError, StorageError
-from raydata_loaders.files.listing import BROKEN_LINK, Listing
+from raydata_loaders.files.listing import BROKEN_LINK, File, Listing
 from raydata_loaders.files.location import Location, is_uri, local_stat, normalized, resolve
 from raydata_loaders.files.requests import each
 from raydata_loaders.index.build import cached_index
@@ -126,7 +126,7 @@ def _stats_of(top: Location, paths: Sequence[str], in_flight: int) -> np.ndarray
     """The `Stat` of each of the whole `paths` on the file system of `top`, with the size -1 for a missing one."""
     if top.remote is None:
         parts = (paths[at : at + _STATS_AT_ONCE] for at in range(0, len(paths), _STATS_AT_ONCE))
-        return np.concatenate([np.array(_local_stats(part), np.int64) for part in parts])
+        return np.concatenate([np.zeros((0, 3), np.int64), *(np.array(_local_stats(part), np.int64) for part in parts)])
     by_folder: dict[str, list[int]] = {}
     for at, path in enumerate(paths):
         by_folder.setdefault(posixpath.dirname(path), []).append(at)
@@ -144,6 +144,12 @@ def _stats_of(top: Location, paths: Sequence[str], in_flight: int) -> np.ndarray
     each(of_folder, listed, in_flight)
     each(of_file, asked, in_flight)
     return stats
+
+
+def files_at(base: Location, names: Sequence[str], in_flight: int) -> list[File | None]:
+    """The files of these `names` below `base`, with None for each that is not there."""
+    listing = Listing(base, list(names), _stats_of(base, [(base / name).path for name in names], in_flight))
+    return [file if file.size >= 0 else None for file in listing.files()]
 
 
 def list_named(

@@ -11,7 +11,7 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -68,6 +68,15 @@ class Listing:
 
     def subset(self, numbers: Sequence[int]) -> Listing:
         return Listing(self.base, [self.names[at] for at in numbers], self.stats[list(numbers)])
+
+    def where(self, test: Callable[[str], bool]) -> Listing:
+        return self.subset([at for at, name in enumerate(self.names) if test(name)])
+
+    def ending_in(self, endings: tuple[str, ...]) -> Listing:
+        return self.where(lambda name: name.lower().endswith(endings))
+
+    def files(self) -> Iterator[File]:
+        return map(self.file, range(len(self.names)))
 
     def file(self, number: int) -> File:
         return File.at(self.base, self.names[number], Stat(*self.stats[number].tolist()))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import glob
 import json
 import posixpath
@@ -53,18 +52,13 @@ def _not_rows(listing: Listing) -> set[str]:
     return found
 
 
-def _without(listing: Listing, names: Collection[str]) -> Listing:
-    kept = [at for at, name in enumerate(listing.names) if name not in names]
-    return dataclasses.replace(listing, names=[listing.names[at] for at in kept], stats=listing.stats[kept])
-
-
 def list_tables(roots: Sequence[Location], extensions: Sequence[str] | None, exclude: Collection[str] = ()) -> Listing:
     """As `list_files`, without the files that only accompany Arrow data. One that is named outright always stays."""
     listing = list_files(roots, extensions, exclude)
     if not any(name.lower().endswith(_ARROW) for name in listing.names):
         return listing
-    named = {root.path for root in roots}
-    return _without(listing, {name for name in _not_rows(listing) if (listing.base / name).path not in named})
+    named, not_rows = {root.path for root in roots}, _not_rows(listing)
+    return listing.where(lambda name: name not in not_rows or (listing.base / name).path in named)
 
 
 def by_folder(folders: Sequence[Location], base: Location, names: Iterable[str]) -> dict[Location, list[str]]:
@@ -92,6 +86,12 @@ def _endings(name: str) -> str:
 def of_its_kind(folder: Location, name: str) -> str:
     """A glob for the files that end as `name` does."""
     return pattern(folder, f"**/*{_endings(name)}")
+
+
+def globs_of(listing: Listing) -> str:
+    """What to pass for all of its files and no others beside them, as Python."""
+    globs = [pattern(listing.base, f"**/*{end}") for end in sorted({posixpath.splitext(n)[1] for n in listing.names})]
+    return repr(globs if len(globs) > 1 else globs[0])
 
 
 def _is_txt(name: str) -> bool:
@@ -161,4 +161,4 @@ def only_data(roots: Sequence[Location], listing: Listing, is_plain: Callable[[s
         refuse_doubts(_underscored(folder, [name for name in names if name not in notes]))
         refuse_doubts(_mixed(folder, [name for name in unasked if name not in notes], is_plain))
         left_out |= {posixpath.relpath((folder / name).path, listing.base.path) for name in notes}
-    return _without(listing, left_out)
+    return listing.where(lambda name: name not in left_out)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -132,8 +133,11 @@ def _by_layout(found: Sequence[Head]) -> list[list[Head]]:
 
 
 def _unlike(listing: Listing, given: Mapping[str, Any], also: Sequence[File] = ()) -> LoaderError:
-    numbers = [at for at, name in enumerate(listing.names) if name.lower().endswith(EXTENSIONS)]
-    files = [*map(listing.file, numbers[:_LISTED_FILES]), *some_files(listing, EXTENSIONS), *also]
+    files = [
+        *itertools.islice(listing.ending_in(EXTENSIONS).files(), _LISTED_FILES),
+        *some_files(listing, EXTENSIONS),
+        *also,
+    ]
     groups = _by_layout(heads(list({file.name: file for file in files}.values()), given))
     lines = []
     for group in groups:
@@ -160,7 +164,7 @@ def check_skipped(guess: Guess, bad: Sequence[Skipped]) -> None:
     whole = {item.file for item in bad if not item.place}
     if not whole or listing is None:
         return
-    skipped = [listing.file(at) for at, name in enumerate(listing.names) if str(listing.base / name) in whole]
+    skipped = list(listing.where(lambda name: str(listing.base / name) in whole).files())
     names = {file.name for file in skipped}
     kept = [file for file in some_files(listing, EXTENSIONS) if file.name not in names]
     layouts = {head.layout for head in heads(kept, given)}

@@ -181,8 +181,8 @@ def with_tokenizer(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def some_files(listing: Listing, endings: tuple[str, ...]) -> list[File]:
-    numbers = [at for at, name in enumerate(listing.names) if name.lower().endswith(endings)]
-    return [listing.file(at) for at in numbers[:: max(1, len(numbers) // _PEEKS)]]
+    found = listing.ending_in(endings)
+    return list(map(found.file, range(0, len(found.names), max(1, len(found.names) // _PEEKS))))
 
 
 def count_files(listing: Listing, endings: tuple[str, ...]) -> int:

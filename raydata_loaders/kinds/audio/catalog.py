@@ -14,6 +14,7 @@ from raydata_loaders.files.listing import Paths, resolve_all
 from raydata_loaders.files.location import Location, resolve
 from raydata_loaders.formats import tars
 from raydata_loaders.formats.dialect import Dialect
+from raydata_loaders.formats.folders import globs_of
 from raydata_loaders.formats.held_out import refuse_held_out
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.store.manifest import is_store, read_manifest
@@ -121,7 +122,7 @@ def _of_manifest_among_clips(
     try:
         catalog = _of_files([base / found.unused[0]], corpus, root, by_folder, options, ())
     except LoaderError as error:
-        raise LoaderError(f"{error} For the clips alone, pass {inputs.clip_globs(found.listing)}.") from error
+        raise LoaderError(f"{error} For the clips alone, pass {globs_of(found.listing)}.") from error
     assert catalog.bulk
     named = {(catalog.bulk.places.base / name).path for name in catalog.bulk.index.names()}
     return catalog if all((base / name).path in named for name in found.listing.names) else None
@@ -140,7 +141,7 @@ def _of_files(
     if found.unused and corpus.text is not False and not catalog.about.meta["has_text"]:
         raise LoaderError(
             f"{roots[0]}: its tars have no transcripts, and the manifest {found.unused[0]} cannot name clips that are "
-            f"in a tar. Unpack them and pass the manifest, or for the clips alone {inputs.clip_globs(found.listing)}."
+            f"in a tar. Unpack them and pass the manifest, or for the clips alone {globs_of(found.listing)}."
         )
     return catalog
 

@@ -11,13 +11,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from raydata_loaders.columns.named_files import files_at
 from raydata_loaders.errors import BadData, LoaderError, some
 from raydata_loaders.files.listing import File, Listing, composed, list_files
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
 from raydata_loaders.formats import tars
 from raydata_loaders.formats.dialect import Dialect, ending_of
-from raydata_loaders.formats.folders import list_tables, only_data, pattern
+from raydata_loaders.formats.folders import globs_of, list_tables, only_data, pattern
 from raydata_loaders.kinds.audio import decoder
 from raydata_loaders.kinds.audio.formats import manifests
 from raydata_loaders.kinds.audio.formats.fields import Fields, Picker
@@ -55,52 +56,43 @@ def is_list(name: str) -> bool:
     return name.lower().endswith(_LISTS) or manifests.is_kaldi(name)
 
 
-def recognised(listing: Listing, numbers: Sequence[int], fields: Fields, dialect: Dialect, limits: Limits) -> list[int]:
+def recognised(listing: Listing, fields: Fields, dialect: Dialect, limits: Limits) -> Listing:
     """The manifests among these files. Only the likeliest few are opened, since each clip may have a text file."""
-
-    def rank(at: int) -> tuple[int, bool]:
-        return listing.names[at].count("/"), ending_of(listing.names[at]) == ".txt"
-
-    def is_manifest(at: int) -> bool:
-        return Manifest(listing.file(at), {}, fields, dialect, limits).recognised()
-
-    likely = [at for at in numbers if not listing.names[at].lower().endswith((*_CHAPTER_TEXTS, *tars.ENDINGS))]
-    likely = sorted(sorted(likely, key=rank)[:_PEEKS])
-    return [at for at in likely if is_manifest(at)]
+    likely = (n for n in listing.names if is_list(n) and not n.lower().endswith((*_CHAPTER_TEXTS, *tars.ENDINGS)))
+    peeked = set(sorted(likely, key=lambda name: (name.count("/"), ending_of(name) == ".txt"))[:_PEEKS])
+    listing = listing.where(peeked.__contains__)
+    found = {file.name for file in listing.files() if Manifest(file, {}, fields, dialect, limits).recognised()}
+    return listing.where(found.__contains__)
 
 
-def _sibling(base: Location, name: str, other: str | None) -> File | None:
-    if other is None:
-        return None
-    path = posixpath.join(posixpath.dirname(name), other)
-    return (stat := (base / path).stat()) and File.at(base, path, stat)
+def _siblings(base: Location, pairs: Sequence[tuple[str, str]], limits: Limits) -> Iterator[tuple[str, str, File]]:
+    """For each pair of names, the file of the second that lies beside the first, if there is one."""
+    files = files_at(base, [posixpath.join(posixpath.dirname(name), other) for name, other in pairs], limits.requests)
+    return ((name, other, file) for (name, other), file in zip(pairs, files, strict=True) if file)
 
 
-def leaders(listing: Listing) -> Listing:
+def leaders(listing: Listing, limits: Limits) -> Listing:
     """With `segments` for a `wav.scp`, and supervisions for recordings, wherever those lie beside them."""
-    files = {}
-    for at, name in enumerate(listing.names):
-        file = _sibling(listing.base, name, manifests.leader(posixpath.basename(name))) or listing.file(at)
-        files[file.name] = file.stat
-    return Listing(listing.base, list(files), np.array(list(files.values()), np.int64).reshape(-1, 3))
+    wanted = [(name, other) for name in listing.names if (other := manifests.leader(posixpath.basename(name)))]
+    found = {name: file for name, _, file in _siblings(listing.base, wanted, limits)}
+    stats = {file.name: file.stat for file in (found.get(own.name, own) for own in listing.files())}
+    return Listing(listing.base, list(stats), np.array(list(stats.values()), np.int64).reshape(-1, 3))
 
 
 def _of_lists(listing: Listing, fields: Fields, dialect: Dialect, limits: Limits) -> Inputs:
-    listing = leaders(listing)
+    listing = leaders(listing, limits)
     wanted = [
         (name, other) for name in listing.names for other in manifests.companions(posixpath.basename(name), fields)
     ]
     beside: dict[str, dict[str, File]] = {}
-    found = each(lambda pair: _sibling(listing.base, *pair), wanted, limits.requests)
-    for (name, other), file in zip(wanted, found, strict=True):
-        if file:
-            beside.setdefault(name, {})[other] = file
-    large = map(listing.file, np.flatnonzero(listing.stats[:, 0] > _UNSPLIT_BYTES).tolist())
-    files = [file for file in large if ending_of(file.name) in (".json", ".jsonl")]
+    for name, other, file in _siblings(listing.base, wanted, limits):
+        beside.setdefault(name, {})[other] = file
+    jsons = list(listing.where(lambda name: ending_of(name) in (".json", ".jsonl")).files())
+    files = [file for file in jsons if file.size > _UNSPLIT_BYTES]
     # Any two of Lhotse's cuts may list one supervision.
     is_lhotses = each(lambda file: manifests.is_lhotses(file, dialect, limits), files, limits.requests)
     beside = {file.name: {} for file in itertools.compress(files, is_lhotses)} | beside
-    files = [listing.file(at) for at, name in enumerate(listing.names) if ending_of(name) == ".json"]
+    files = [file for file in jsons if ending_of(file.name) == ".json"]
     by_line = each(lambda file: manifests.is_json_lines(file, dialect, limits), files, limits.requests)
     return Inputs(listing, False, beside, [file.name for file in itertools.compress(files, by_line)])
 
@@ -109,18 +101,15 @@ def _in_folders(
     roots: Sequence[Location], listing: Listing, fields: Fields, dialect: Dialect, limits: Limits
 ) -> Listing:
     """The data of folders that have no clips: their archives, or else their tables, or else a manifest in each."""
-    if numbers := [at for at, name in enumerate(listing.names) if name.lower().endswith(tars.ENDINGS)]:
-        return listing.subset(numbers)
-    if any(name.lower().endswith(COLUMNAR) for name in listing.names):
-        listing = list_tables(roots, (*COLUMNAR, ".json"))
-        tables = [at for at, name in enumerate(listing.names) if name.lower().endswith(COLUMNAR)]
-        return only_data(roots, listing.subset(tables))
-    if not (numbers := recognised(listing, range(len(listing.names)), fields, dialect, limits)):
+    if (archives := listing.ending_in(tars.ENDINGS)).names:
+        return archives
+    if listing.ending_in(COLUMNAR).names:
+        return only_data(roots, list_tables(roots, (*COLUMNAR, ".json")).ending_in(COLUMNAR))
+    if not (found := leaders(recognised(listing, fields, dialect, limits), limits)).names:
         raise LoaderError(
             f"{roots[0]}: there is no audio, and no manifest that names any, only {some(listing.names, 5)}. "
             "Check the path, and that the clips were copied."
         )
-    found = leaders(listing.subset(numbers))
     # Manifests whose names differ only in a number are parts of one.
     if len({re.sub("[0-9]+", "0", name) for name in found.names}) > len(roots):
         raise LoaderError(f"{roots[0]}: it has several manifests: {some(found.names)}. Name those that you want.")
@@ -132,27 +121,26 @@ def find(
 ) -> Inputs:
     """For a folder with clips in it, those clips, whatever else it holds."""
     listing = list_files(roots, ENDINGS, exclude)
-    lists = [at for at, name in enumerate(listing.names) if is_list(name)]
-    named = any(is_list(root.name) and not root.is_folder() for root in roots) if lists else False
-    if not lists:
+    lists = listing.where(is_list)
+    if not lists.names:
         return Inputs(listing, True, by_ending=all(root.name.lower().endswith(ENDINGS) for root in roots))
-    if len(lists) == len(listing.names):
+    named = any(is_list(root.name) and not root.is_folder() for root in roots)
+    if not (clips := listing.where(lambda name: not is_list(name))).names:
         data = listing if named else _in_folders(roots, listing, fields, dialect, limits)
         found = _of_lists(data, fields, dialect, limits)
         if named or not data.names[0].lower().endswith(tars.ENDINGS):
             return found
-        return replace(found, unused=listing.subset(recognised(listing, lists, fields, dialect, limits)).names)
-    clips = listing.subset(sorted(set(range(len(listing.names))).difference(lists)))
+        return replace(found, unused=recognised(lists, fields, dialect, limits).names)
     if named:
         raise LoaderError(
-            f"{listing.base / listing.names[lists[0]]} lists utterances, and {clips.names[0]} is a clip. "
+            f"{listing.base / lists.names[0]} lists utterances, and {clips.names[0]} is a clip. "
             "Pass one kind, or make a loader of each and mix() them."
         )
-    stems = set(map(_stem, clips.names))
-    unused = recognised(listing, lists, fields, dialect, limits)
-    unused = [at for at in unused if _may_name(stems, listing.file(at), fields, dialect, limits)]
-    unused += [at for at in lists if listing.names[at].lower().endswith(tars.ENDINGS[0])]
-    return Inputs(clips, True, unused=leaders(listing.subset(unused)).names)
+    stems, likely = set(map(_stem, clips.names)), recognised(lists, fields, dialect, limits)
+    unused = likely.subset(
+        [at for at, it in enumerate(likely.files()) if _may_name(stems, it, fields, dialect, limits)]
+    )
+    return Inputs(clips, True, unused=[*leaders(unused, limits).names, *lists.ending_in(tars.ENDINGS[:1]).names])
 
 
 def _stem(path: str) -> str:
@@ -174,19 +162,12 @@ def _may_name(stems: Collection[str], file: File, fields: Fields, dialect: Diale
     return True
 
 
-def clip_globs(clips: Listing) -> str:
-    """What to pass for all of a folder's clips and nothing else, as Python."""
-    endings = sorted({posixpath.splitext(name)[1] for name in clips.names})
-    globs = [pattern(clips.base, f"**/*{ending}") for ending in endings]
-    return repr(globs if len(globs) > 1 else globs[0])
-
-
 def review(found: Inputs, by_folder: bool) -> Iterator[Notice]:
     """What is doubtful about a folder of clips. `by_folder` says that folders name the speakers."""
     base, names = found.listing.base, found.listing.names
     if found.unused:
         problem = f"it has both clips and lists of utterances ({some(found.unused)}), which give other samples"
-        fix = f"Pass the path of the list that you want, or for the clips alone {clip_globs(found.listing)}"
+        fix = f"Pass the path of the list that you want, or for the clips alone {globs_of(found.listing)}"
         yield Notice("unused_manifests", str(base), problem, fix)
     stems: dict[str, str] = {}
     twins = [name for name in names if stems.setdefault(composed(name.rpartition(".")[0] or name), name) != name]
@@ -194,7 +175,7 @@ def review(found: Inputs, by_folder: bool) -> Iterator[Notice]:
         first = stems[composed(twins[0].rpartition(".")[0])]
         problem = f"it lies beside {posixpath.basename(first)}, so one clip may be there twice"
         one_format = pattern(base, f"**/*{posixpath.splitext(first)[1]}")
-        fix = f"Pick one format, as with {one_format!r}, or if they differ, pass {clip_globs(found.listing)}"
+        fix = f"Pick one format, as with {one_format!r}, or if they differ, pass {globs_of(found.listing)}"
         yield Notice("twin_clips", str(base / twins[0]), problem, fix, len(twins))
     if by_folder and (merged := merged_speakers(speaker_folders(names))):
         yield Notice("merged_speakers", str(base), merged, NAME_THEM)

@@ -57,7 +57,7 @@ class AudioKind(Kind):
             return False
         if _KEYWORDS & set(given) or any(posixpath.basename(name) == kaldi.SCRIPT for name in listing.names):
             return True
-        dialect = Dialect(**{field.name: given.get(field.name) for field in dataclasses.fields(Dialect)})
+        dialect = Dialect.among(given)
         for file in some_files(listing, (*manifests.ENDINGS, tars.ENDINGS[0], kaldi.SEGMENTS)):
             with contextlib.suppress(BadData):
                 if _names_sound(file, dialect):
@@ -138,10 +138,7 @@ def _fuller(guess: Guess) -> tuple[Guess, str] | None:
     if guess.listing is None or not resolve(guess.path).is_folder():
         return None
     base, names = guess.listing.base, guess.listing.names
-    lists = [at for at, name in enumerate(names) if inputs.is_list(name)]
-    found = inputs.leaders(
-        guess.listing.subset(inputs.recognised(guess.listing, lists, Fields(), Dialect(), Limits()))
-    ).names
+    found = inputs.leaders(inputs.recognised(guess.listing, Fields(), Dialect(), Limits()), Limits()).names
     clips = {posixpath.splitext(name)[0] for name in names if name.lower().endswith(SOUNDS)}
     if found and (clips or not any(name.lower().endswith((*inputs.COLUMNAR, *tars.ENDINGS)) for name in names)):
         name = min(found, key=lambda name: [word not in name.lower() for word in _LIKELIEST])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import posixpath
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import File, Listing, list_files
 from raydata_loaders.files.location import Location
 from raydata_loaders.formats import tars
-from raydata_loaders.formats.folders import pattern
+from raydata_loaders.formats.folders import globs_of
 from raydata_loaders.formats.held_out import refuse_held_out
 from raydata_loaders.formats.records import Records
 from raydata_loaders.index.store.manifest import is_store
@@ -44,13 +43,11 @@ def lists_images(file: File, layout: Layout, limits: Limits) -> bool:
 
 def _refuse_lists(listing: Listing, images: Listing, layout: Layout, limits: Limits) -> None:
     """A table among the images may give other samples and labels than their folders do."""
-    lists = [at for at, name in enumerate(listing.names) if name.lower().endswith(LIST_ENDINGS)]
-    for at in sorted(lists, key=lambda at: listing.names[at].count("/"))[:_PEEKS]:
-        if lists_images(listing.file(at), layout, limits):
-            endings = sorted({posixpath.splitext(name)[1] for name in images.names})
+    for file in sorted(listing.ending_in(LIST_ENDINGS).files(), key=lambda file: file.name.count("/"))[:_PEEKS]:
+        if lists_images(file, layout, limits):
             raise LoaderError(
-                f"{listing.base}: it has both images and a list of them, {listing.names[at]}. Pass the path of that, "
-                f"or for the images alone {[pattern(listing.base, f'**/*{ending}') for ending in endings]}."
+                f"{listing.base}: it has both images and a list of them, {file.name}. Pass the path of that, or for "
+                f"the images alone {globs_of(images)}."
             )
 
 
@@ -60,11 +57,8 @@ def find(roots: Sequence[Location], layout: Layout, limits: Limits) -> tuple[Ima
     if any(not root.name.lower().endswith(endings) and is_store(root) for root in roots):
         return ImageTableScanner(layout), None
     listing = list_files(roots, endings)
-    numbers = [at for at, name in enumerate(listing.names) if not name.lower().endswith(LIST_ENDINGS)]
-    if not numbers:
-        has_tars = any(name.lower().endswith(tars.ENDINGS) for name in listing.names)
-        return (TarScanner if has_tars else ImageTableScanner)(layout), None
-    images = listing.subset(numbers)
+    if not (images := listing.where(lambda name: not name.lower().endswith(LIST_ENDINGS))).names:
+        return (TarScanner if listing.ending_in(tars.ENDINGS).names else ImageTableScanner)(layout), None
     _refuse_lists(listing, images, layout, limits)
     refuse_held_out(roots, images.base, images.names)
     if layout.image or layout.columns:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-import posixpath
 from collections.abc import Sequence
 
+from raydata_loaders.columns.named_files import files_at
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files import compression
 from raydata_loaders.files.listing import File, Listing
-from raydata_loaders.files.location import Location, Stat
+from raydata_loaders.files.location import Location
 from raydata_loaders.formats import dialect as dialects
 from raydata_loaders.formats import folders
 from raydata_loaders.formats.dialect import Dialect, ending_of
@@ -24,7 +23,6 @@ TEXTS = tuple(f".{ending}{packing}" for ending in _TEXT_ENDINGS.split() for pack
 TABLES = tuple(ending for ending in dialects.EXTENSIONS if not ending.startswith(".txt"))
 _INDEX = ".idx"
 ENDINGS = tuple(sorted({*token_files.EXTENSIONS, _INDEX, *dialects.EXTENSIONS, *TEXTS}, key=lambda it: it.count(".")))
-_FEW_FILES = 16
 
 
 def is_table(name: str, dialect: Dialect) -> bool:
@@ -54,22 +52,10 @@ def _bin_of(root: Location) -> Location:
     return root.with_path(f"{root.path}.bin") if root.with_path(root.path + _INDEX).stat() else root
 
 
-def _only(listing: Listing, kept: Sequence[int]) -> Listing:
-    return dataclasses.replace(listing, names=[listing.names[at] for at in kept], stats=listing.stats[list(kept)])
-
-
-def _indexes(listing: Listing, bins: Sequence[str]) -> dict[str, File]:
+def _indexes(listing: Listing, bins: Sequence[str], in_flight: int) -> dict[str, File]:
     """The `.idx` beside each of `bins` that has one, whether or not it was listed."""
-    stats: dict[str, Stat | None] = {}
     wanted = [name.removesuffix(".bin") + _INDEX for name in bins]
-    if listing.base.remote and len(wanted) > _FEW_FILES:
-        for folder in set(map(posixpath.dirname, wanted)):
-            found = (listing.base / folder if folder else listing.base).files(recursive=False)
-            stats |= {posixpath.join(folder, name): stat for name, stat in found.items()}
-    else:
-        stats = {name: (listing.base / name).stat() for name in wanted}
-    pairs = zip(bins, wanted, strict=True)
-    return {name: File.at(listing.base, index, stat) for name, index in pairs if (stat := stats.get(index))}
+    return {name: file for name, file in zip(bins, files_at(listing.base, wanted, in_flight), strict=True) if file}
 
 
 def _texts_or_tables(roots: Sequence[Location], listing: Listing, dialect: Dialect) -> Listing:
@@ -79,36 +65,33 @@ def _texts_or_tables(roots: Sequence[Location], listing: Listing, dialect: Diale
     return folders.only_data(roots, listing, lambda name: not is_table(name, dialect))
 
 
-def list_documents(roots: Sequence[Location], given: Keywords) -> tuple[Listing, dict[str, File] | None]:
+def list_documents(
+    roots: Sequence[Location], given: Keywords, in_flight: int
+) -> tuple[Listing, dict[str, File] | None]:
     """The files. If they are token files, also the `.idx` of each that has one."""
     roots = list(map(_bin_of, roots))
     in_columns = given.masked or given.text != "text"
     tables = dialects.EXTENSIONS if given.dialect.format or given.dialect.delimiter else TABLES
     listing = folders.list_tables(roots, tables if in_columns else ENDINGS)
-    names = listing.names
-    tokens = [at for at, name in enumerate(names) if is_token_file(name, given.dtype)]
-    others = [at for at, name in enumerate(names) if not is_token_file(name, given.dtype) and not name.endswith(_INDEX)]
-    if not tokens and others:
-        if given.dtype:
-            raise LoaderError(
-                f"{listing.base / names[others[0]]}: dtype= is for token files, and this is text. Drop it."
-            )
-        if given.eos_first is not None:
-            raise LoaderError(
-                f"{listing.base / names[others[0]]}: eos_first= is for token files, and this is text. Drop it."
-            )
-        return _texts_or_tables(roots, _only(listing, others), given.dialect), None
-    bins = {names[at] for at in tokens if names[at].endswith(".bin")}
-    for name in names:
+    tokens = listing.where(lambda name: is_token_file(name, given.dtype))
+    others = listing.where(lambda name: not is_token_file(name, given.dtype) and not name.endswith(_INDEX))
+    if not tokens.names and others.names:
+        for keyword, value in {"dtype": given.dtype, "eos_first": given.eos_first}.items():
+            if value is not None:
+                text = listing.base / others.names[0]
+                raise LoaderError(f"{text}: {keyword}= is for token files, and this is text. Drop it.")
+        return _texts_or_tables(roots, others, given.dialect), None
+    bins = {name for name in tokens.names if name.endswith(".bin")}
+    for name in listing.names:
         if name.endswith(_INDEX) and name.removesuffix(_INDEX) + ".bin" not in bins:
             raise LoaderError(f"{listing.base / name}: its .bin is missing. Restore that, or move this file away.")
-    first = names[tokens[0]]
+    first = tokens.names[0]
     if in_columns:
         raise LoaderError(f"{listing.base / first}: a token file has no columns. Drop text=, prompt= and messages=.")
-    if others and not given.dtype:
+    if others.names and not given.dtype:
         raise LoaderError(
-            f"{listing.base} has token files, such as {first}, and texts, such as {names[others[0]]}. Name one kind "
+            f"{listing.base} has token files, such as {first}, and texts, such as {others.names[0]}. Name one kind "
             f"with a glob, such as {folders.of_its_kind(listing.base, first)!r}. To train on both, make a loader of "
             "each and mix them."
         )
-    return _only(listing, tokens), _indexes(listing, sorted(bins))
+    return tokens, _indexes(listing, sorted(bins), in_flight)

@@ -135,7 +135,7 @@ def _catalog(paths: Any, given: Keywords, options: Options) -> Catalog:
     roots = resolve_all(paths, options.filesystem)
     if any(not root.name.lower().endswith(inputs.ENDINGS) and is_store(root) for root in roots):
         return scan(FileScanner(given, {}), paths, options)
-    listing, indexes = inputs.list_documents(roots, given)
+    listing, indexes = inputs.list_documents(roots, given, options.limits.requests)
     refuse_held_out(roots, listing.base, (name for name in listing.names if not inputs.is_source(name)))
     return scan(TextScanner(given) if indexes is None else FileScanner(given, indexes), listing, options)
 
