@@ -6,7 +6,7 @@ import glob
 import json
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.listing import Listing, list_files
@@ -52,9 +52,9 @@ def _not_rows(listing: Listing) -> set[str]:
     return found
 
 
-def list_tables(roots: Sequence[Location], extensions: Sequence[str] | None, exclude: Collection[str] = ()) -> Listing:
+def list_tables(roots: Sequence[Location], extensions: Sequence[str] | None) -> Listing:
     """As `list_files`, without the files that only accompany Arrow data. One that is named outright always stays."""
-    listing = list_files(roots, extensions, exclude)
+    listing = list_files(roots, extensions)
     if not any(name.lower().endswith(_ARROW) for name in listing.names):
         return listing
     named, not_rows = {root.path for root in roots}, _not_rows(listing)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
 from raydata_loaders.columns.store_as_file import TABLE_STORE, AsFile
 from raydata_loaders.errors import LoaderError
@@ -28,27 +28,31 @@ def _open_store(folder: Location, scanner: Scanner) -> tuple[Scanner, Listing]:
     return open_store(folder, manifest, scanner)
 
 
-def scan(scanner: Scanner, paths: Paths | Listing, options: Options, exclude: Collection[str] = ()) -> Catalog:
-    """The catalog of raw files, or of a prepared store. `exclude` has paths that are not data."""
+def store_among(roots: Sequence[Location], endings: Sequence[str] | None) -> Location | None:
+    """A path with one of `endings` is a file. Asking each of a long list would be slow on object storage."""
+    store = next(
+        (root for root in roots if not root.name.lower().endswith(tuple(endings or ())) and is_store(root)), None
+    )
+    if store and len(roots) > 1:
+        raise LoaderError(f"{store}: a store cannot be mixed with other paths. Prepare them together.")
+    return store
+
+
+def scan(scanner: Scanner, paths: Paths | Listing | Location, options: Options) -> Catalog:
+    """The catalog of raw files, or of a prepared store. A `Location` is that of a store."""
     if isinstance(paths, Listing):
         listing = paths
+    elif isinstance(paths, Location):
+        scanner, listing = _open_store(paths, scanner)
+    elif store := store_among(roots := resolve_all(paths, options.filesystem), scanner.extensions):
+        scanner, listing = _open_store(store, scanner)
     else:
-        roots = resolve_all(paths, options.filesystem)
-        # A long list is of files, and asking each whether it is a store would be slow on object storage.
-        stores = [
-            root for root in roots if not root.name.lower().endswith(tuple(scanner.extensions or ())) and is_store(root)
-        ]
-        if stores and len(roots) > 1:
-            raise LoaderError(f"{stores[0]}: a store cannot be mixed with other paths. Prepare them together.")
-        if stores:
-            scanner, listing = _open_store(stores[0], scanner)
+        if scanner.reads_tables:
+            listing = only_data(roots, list_tables(roots, scanner.extensions))
         else:
-            if scanner.reads_tables:
-                listing = only_data(roots, list_tables(roots, scanner.extensions, exclude))
-            else:
-                listing = list_files(roots, scanner.extensions, exclude)
-            if scanner.has_parts:
-                refuse_held_out(roots, listing.base, listing.names)
+            listing = list_files(roots, scanner.extensions)
+        if scanner.has_parts:
+            refuse_held_out(roots, listing.base, listing.names)
     if options.natural_order and scanner.reads_in_natural_order(listing):
         listing = listing.in_natural_order()
     cache = open_cache(scanner, listing, options)

@@ -17,7 +17,7 @@ from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.formats.folders import globs_of
 from raydata_loaders.formats.held_out import refuse_held_out
 from raydata_loaders.index.catalog import Catalog
-from raydata_loaders.index.store.manifest import is_store, read_manifest
+from raydata_loaders.index.store.manifest import read_manifest
 from raydata_loaders.kinds.audio import inputs
 from raydata_loaders.kinds.audio.clips import open_clips
 from raydata_loaders.kinds.audio.entries import PATHS, EntriesMeta, EntryScanner
@@ -29,7 +29,7 @@ from raydata_loaders.kinds.audio.utterances import Corpus, StoreOpener, open_utt
 from raydata_loaders.notices import Notice, refuse_doubts
 from raydata_loaders.options import Options, one_of, refuse_unknown, strings, whole
 from raydata_loaders.runtime.calls import runner
-from raydata_loaders.runtime.opening import scan
+from raydata_loaders.runtime.opening import scan, store_among
 from raydata_loaders.transforms.features import Given, as_dict, features_of
 
 _NAMED_BY_FIELDS = tuple(role for role in ROLES if role not in ("text", "speaker", "stop"))
@@ -161,16 +161,12 @@ def open_audio(
         listing = spill_table(paths, None, options)
         catalog = _of_lists(of_table, listing, corpus, root or os.getcwd(), by_folder, options)
     else:
-        given = paths if isinstance(paths, str | bytes | os.PathLike) or not hasattr(paths, "__iter__") else list(paths)
-        roots = resolve_all(given, options.filesystem)
-        where = str(roots[0])
-        store = next(
-            (each for each in roots if not each.name.lower().endswith(inputs.ENDINGS) and is_store(each)), None
-        )
+        roots = resolve_all(paths, options.filesystem)
+        where, store = str(roots[0]), store_among(roots, inputs.ENDINGS)
         if store and read_manifest(store).recipe == "table":
-            catalog = _of_lists(of_table, given, corpus, root, by_folder, options)
+            catalog = _of_lists(of_table, store, corpus, root, by_folder, options)
         elif store:
-            catalog = scan(StoreOpener(corpus), given, options)
+            catalog = scan(StoreOpener(corpus), store, options)
         else:
             catalog = _of_files(roots, corpus, root, by_folder, options, exclude)
     if corpus.text and not catalog.about.meta.get("has_text"):

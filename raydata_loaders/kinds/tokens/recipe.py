@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,6 @@ from raydata_loaders.formats.dialect import Dialect, DialectKeywords
 from raydata_loaders.formats.held_out import refuse_held_out
 from raydata_loaders.formats.names import find_column
 from raydata_loaders.index.catalog import Catalog
-from raydata_loaders.index.store.manifest import is_store
 from raydata_loaders.kinds.tokens import inputs
 from raydata_loaders.kinds.tokens.chats import TRAIN_ON, Chats
 from raydata_loaders.kinds.tokens.file_scan import FileScanner
@@ -40,7 +39,7 @@ from raydata_loaders.options import (
     whole,
 )
 from raydata_loaders.plan.packing import PACKINGS
-from raydata_loaders.runtime.opening import scan
+from raydata_loaders.runtime.opening import scan, store_among
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -131,10 +130,9 @@ def _columns_in_memory(data: Any, given: Keywords) -> tuple[Any, list[str]]:
 def _catalog(paths: Any, given: Keywords, options: Options) -> Catalog:
     if is_in_memory(paths):
         return scan(TextScanner(given), spill_corpus(*_columns_in_memory(paths, given), options), options)
-    paths = paths if isinstance(paths, str | bytes) or not isinstance(paths, Iterable) else list(paths)
     roots = resolve_all(paths, options.filesystem)
-    if any(not root.name.lower().endswith(inputs.ENDINGS) and is_store(root) for root in roots):
-        return scan(FileScanner(given, {}), paths, options)
+    if store := store_among(roots, inputs.ENDINGS):
+        return scan(FileScanner(given, {}), store, options)
     listing, indexes = inputs.list_documents(roots, given, options.limits.requests)
     refuse_held_out(roots, listing.base, (name for name in listing.names if not inputs.is_source(name)))
     return scan(TextScanner(given) if indexes is None else FileScanner(given, indexes), listing, options)
