@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from raydata_loaders.errors import LoaderError
+from raydata_loaders.errors import LoaderError, Skipped, some
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -61,6 +61,13 @@ def refuse_doubts(notices: Iterable[Notice]) -> None:
     """Raise if any of `notices` leaves it open whether the samples are right."""
     if doubts := [notice for notice in merged(notices) if notice.kind not in HARMLESS]:
         raise LoaderError(*map(str, doubts))
+
+
+def warn_of(skipped: Sequence[Skipped], notices: Iterable[Notice] = ()) -> None:
+    if skipped:
+        warn(f"Skipped {len(skipped):,}: {some(skipped, 5)}")
+    for notice in notices:
+        warn(notice)
 
 
 def warn(message: object) -> None:

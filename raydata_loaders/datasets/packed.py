@@ -12,10 +12,10 @@ from raydata_loaders.batches.packed import Packed
 from raydata_loaders.datasets.executions import Draw
 from raydata_loaders.datasets.functions import Origin
 from raydata_loaders.datasets.reading import dataset_from
-from raydata_loaders.errors import enforce_budget, some
+from raydata_loaders.errors import enforce_budget
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.protocols import Rows
-from raydata_loaders.notices import warn
+from raydata_loaders.notices import warn_of
 from raydata_loaders.options import DatasetOptions
 
 
@@ -33,10 +33,7 @@ def _rows(packed: Packed, ids: np.ndarray, draw: Draw) -> Rows:
 
 
 def packed_dataset(packed: Packed, options: DatasetOptions) -> ray.data.Dataset:
-    if skipped := packed.skipped():
-        warn(f"Skipped {len(skipped):,}: {some(skipped, 5)}")
-    for notice in packed.notices():
-        warn(notice)
+    warn_of(packed.skipped(), packed.notices())
     row_bytes = packed.seq_len * (12 if options.narrow else 24)
     rows, origin = functools.partial(_rows, packed), Origin(packed.with_options, options)
     return dataset_from("Tokens", rows, packed.num_samples, row_bytes, origin, packed=True)

@@ -16,12 +16,12 @@ from raydata_loaders.batches.selection import Selection
 from raydata_loaders.datasets.arrow import table_of
 from raydata_loaders.datasets.executions import Draw, Executions, PendingDraw, Varies
 from raydata_loaders.datasets.functions import Kept, Makers, Origin, from_functions
-from raydata_loaders.errors import enforce_budget, some
+from raydata_loaders.errors import enforce_budget
 from raydata_loaders.index.cache import Arrays
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.protocols import Rows
 from raydata_loaders.index.reader import Request
-from raydata_loaders.notices import warn
+from raydata_loaders.notices import warn_of
 from raydata_loaders.options import DatasetOptions
 from raydata_loaders.plan.batches import Plan
 
@@ -83,10 +83,7 @@ class _Samples:
 def dataset_of(selection: Selection, options: DatasetOptions) -> ray.data.Dataset:
     reader, members = selection.reader, selection.subset
     catalog = reader.catalog
-    if catalog.index.skipped:
-        warn(f"Skipped {len(catalog.index.skipped):,}: {some(catalog.index.skipped, 5)}")
-    for notice in catalog.notices:
-        warn(notice)
+    warn_of(catalog.index.skipped, catalog.notices)
     if members is not None and options.run > 1 and catalog.layout is not None:
         ids = members.open()["ids"]
         members = selection.cached("slots", None, lambda: {"ids": np.sort(catalog.slots(ids))})

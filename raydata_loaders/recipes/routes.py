@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from raydata_loaders.batches.indexed import Indexed
+from raydata_loaders.batches.packed import Packed
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.index.reader import Reader
@@ -20,20 +21,21 @@ def as_loader(reader: Reader, options: Options) -> Loader:
     return Loader(Indexed(Selection(reader), options))
 
 
-def _selection(reader: Reader, subset: Any) -> Selection:
+def subset_of(whole: Selection, subset: Any, batches_of_its_kind: type[Indexed | Packed] = Indexed) -> Selection:
+    """Those of a reader's samples that the keyword `subset` names."""
     if subset is None:
-        return Selection(reader)
+        return whole
     if not isinstance(subset, Loader):
         raise TypeError(f"subset must be a Loader, such as one part of a split, not {type(subset).__name__}")
-    batches = maker_of(subset).batches
-    if not isinstance(batches, Indexed) or batches.catalog.about.data != reader.catalog.about.data:
+    batches: Any = maker_of(subset).batches
+    if not isinstance(batches, batches_of_its_kind) or batches.catalog.about.data != whole.reader.catalog.about.data:
         raise LoaderError("subset= is a loader over other samples. Make it from the same files, with the same options.")
-    return replace(batches.selection, reader=reader)
+    return replace(batches.selection, reader=whole.reader)
 
 
-def as_dataset(reader: Reader, options: Options) -> Dataset:
-    """`options` come from `shared_by_datasets`."""
+def as_dataset(samples: Reader | Selection, options: DatasetOptions) -> Dataset:
+    """`subset=` has been applied to a `Selection` already."""
     from raydata_loaders.datasets.reading import dataset_of  # Ray Data takes a second to import.
 
-    assert isinstance(options, DatasetOptions)
-    return dataset_of(_selection(reader, options.subset), replace(options, subset=None))
+    selection = samples if isinstance(samples, Selection) else subset_of(Selection(samples), options.subset)
+    return dataset_of(selection, replace(options, subset=None))

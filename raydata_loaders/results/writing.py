@@ -15,10 +15,10 @@ from raydata_loaders import user_code
 from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.datasets.preparing import Prepared
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import LoaderError, enforce_budget, some
+from raydata_loaders.errors import LoaderError, enforce_budget
 from raydata_loaders.files.location import Location
 from raydata_loaders.index.scanner import Call, Runner
-from raydata_loaders.notices import warn
+from raydata_loaders.notices import warn_of
 from raydata_loaders.options import Scope
 from raydata_loaders.results.encoders import Encoder
 from raydata_loaders.results.kept import Kept
@@ -152,6 +152,5 @@ def write_results(
             cluster.check_shared(encoder.mark, options.ray_remote_args or {}, "out")
         state = _Run(maker, encoder, kept, run)
         counts = state.finish(state.compute([] if overwrite else state.earlier(), shard_bytes))
-    if state.skipped:
-        warn(f"Skipped {len(state.skipped):,}: {some(state.skipped, 5)}")
+    warn_of(state.skipped)
     return Prepared(counts, skipped=state.skipped)

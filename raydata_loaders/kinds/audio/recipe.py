@@ -31,7 +31,7 @@ from raydata_loaders.options import (
     shared_by_datasets,
     whole,
 )
-from raydata_loaders.recipes.routes import _selection
+from raydata_loaders.recipes.routes import as_dataset, subset_of
 from raydata_loaders.transforms.features import Given
 from raydata_loaders.transforms.normalize import Normalize
 
@@ -180,6 +180,4 @@ def read_audio(
     if outputs is None and len_crop is None and not shaping.masks and catalog.light("rate").all():
         shaping = dataclasses.replace(shaping, outputs=("audio",))
     reader = AudioReader(catalog, who, shaping, keywords.get("text") is not False, Dialect.among(keywords))
-    from raydata_loaders.datasets.reading import dataset_of  # Ray Data takes a second to import.
-
-    return dataset_of(_kept(_selection(reader, chosen.subset), shaping), dataclasses.replace(chosen, subset=None))
+    return as_dataset(_kept(subset_of(Selection(reader), chosen.subset), shaping), chosen)

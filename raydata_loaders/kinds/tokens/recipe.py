@@ -27,7 +27,7 @@ from raydata_loaders.kinds.tokens.messages import BESIDE, storable
 from raydata_loaders.kinds.tokens.reader import TokenReader
 from raydata_loaders.kinds.tokens.scan import Keywords
 from raydata_loaders.kinds.tokens.text_scan import TextScanner
-from raydata_loaders.loader import Loader, maker_of
+from raydata_loaders.loader import Loader
 from raydata_loaders.options import (
     LoaderKeywords,
     Options,
@@ -39,6 +39,7 @@ from raydata_loaders.options import (
     whole,
 )
 from raydata_loaders.plan.packing import PACKINGS
+from raydata_loaders.recipes.routes import as_dataset, subset_of
 from raydata_loaders.runtime.opening import scan, store_among
 
 if TYPE_CHECKING:
@@ -140,14 +141,7 @@ def _catalog(paths: Any, given: Keywords, options: Options) -> Catalog:
 
 def _documents(paths: Any, given: Keywords, options: Options, subset: Any = None) -> Selection:
     reader = TokenReader(_catalog(paths, given, options))
-    if subset is None:
-        return Selection(reader, reader.documents)
-    if not isinstance(subset, Loader):
-        raise TypeError(f"subset must be a Loader, such as one part of a split, not {type(subset).__name__}")
-    batches = maker_of(subset).batches
-    if not isinstance(batches, Packed) or batches.catalog.about.data != reader.catalog.about.data:
-        raise LoaderError("subset= is a loader over other documents. Make it from the same files and options.")
-    return replace(batches.selection, reader=reader)
+    return subset_of(Selection(reader, reader.documents), subset, Packed)
 
 
 def token_loader(
@@ -196,7 +190,6 @@ def read_tokens(
     `label_mask`.
     """
     from raydata_loaders.datasets.packed import packed_dataset  # Ray Data takes a second to import.
-    from raydata_loaders.datasets.reading import dataset_of
 
     chosen = shared_by_datasets(keywords, TokenReaderKeywords)
     seq_len = None if seq_len is None else whole("seq_len", seq_len, 2)
@@ -206,5 +199,5 @@ def read_tokens(
     given = _keywords(tokenizer, keywords)
     documents, chosen = _documents(paths, given, chosen, chosen.subset), replace(chosen, subset=None)
     if seq_len is None:
-        return dataset_of(documents, chosen)
+        return as_dataset(documents, chosen)
     return packed_dataset(Packed(documents, seq_len, packing, False, replace(chosen, batch_size=chosen.run)), chosen)
