@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -36,16 +37,15 @@ class Levels(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """`decoded` `[samples, channels]` is all of a short clip that had to be decoded."""
+    """`decoded` `[samples, channels]` is all of a short clip that had to be decoded.
+
+    Of any such clip, `marks` has a few spans by their start, to try seeking against.
+    """
 
     clip: Clip
     channels: int
     decoded: np.ndarray | None = None
-
-
-class _Decoded(NamedTuple):
-    probe: Probe
-    marks: dict[int, np.ndarray]  # a few spans by their start, to try seeking against
+    marks: Mapping[int, np.ndarray] = {}
 
 
 def _check_size(samples: int, rate: int, channels: int, limits: Limits) -> None:
@@ -53,7 +53,7 @@ def _check_size(samples: int, rate: int, channels: int, limits: Limits) -> None:
     limits.check("decompressed_bytes", samples * channels * 4, "its decoded size")
 
 
-def _decode_all(stretch: Stretch, clip: Clip, limits: Limits) -> _Decoded:
+def _decode_all(stretch: Stretch, clip: Clip, limits: Limits) -> Probe:
     """`clip` has the length that is expected, or `_UNKNOWN`."""
     samples, channels, kept, marks, due = 0, 1, list[np.ndarray](), {}, _PREROLLS[0] + 1
     for block in blocks(stretch, clip, 0, clip.samples):
@@ -69,10 +69,10 @@ def _decode_all(stretch: Stretch, clip: Clip, limits: Limits) -> _Decoded:
     last = samples - len(tail := block[-_TRIED:])
     marks = dict(list(marks.items())[:: 1 + len(marks) // 6]) | ({last: tail} if len(tail) else {})
     whole = clip._replace(samples=samples).with_preroll(samples)
-    return _Decoded(Probe(whole, channels, np.concatenate(kept) if kept else None), marks)
+    return Probe(whole, channels, np.concatenate(kept) if kept else None, marks)
 
 
-def _seeks(stretch: Stretch, clip: Clip, marks: dict[int, np.ndarray]) -> bool:
+def _seeks(stretch: Stretch, clip: Clip, marks: Mapping[int, np.ndarray]) -> bool:
     for start, wanted in marks.items():
         span = np.concatenate([wanted[:0], *blocks(stretch, clip, start, start + len(wanted))])
         # AAC fills some bands with random noise. That matters less than decoding a long clip from its top each time.
@@ -82,28 +82,26 @@ def _seeks(stretch: Stretch, clip: Clip, marks: dict[int, np.ndarray]) -> bool:
     return True
 
 
-def _with_preroll(stretch: Stretch, decoded: _Decoded) -> Probe:
+def _with_preroll(stretch: Stretch, found: Probe) -> Probe:
     """With the shortest preroll that gives the samples of the whole, if any does."""
-    whole = decoded.probe.clip
-    for preroll in _PREROLLS:
-        clip = whole.with_preroll(preroll)
+    for clip in map(found.clip.with_preroll, _PREROLLS if found.marks else ()):
         with contextlib.suppress(BadData):
-            if whole.samples > 4 * preroll and _seeks(stretch, clip, decoded.marks):
-                return decoded.probe._replace(clip=clip)
-    return decoded.probe
+            if clip.samples > 4 * clip.preroll and _seeks(stretch, clip, found.marks):
+                return found._replace(clip=clip)
+    return found
 
 
-def _by_ffmpeg(stretch: Stretch, limits: Limits, refusal: BadData) -> _Decoded:
+def _by_ffmpeg(stretch: Stretch, limits: Limits, refusal: BadData) -> Probe:
     if not ffmpeg.installed():
         raise BadData(refusal.problem, f'Install PyAV with `pip install ".[av]"`, which reads more. {refusal.fix}')
     stream = ffmpeg.describe(stretch)
     decoded = _decode_all(stretch, Clip(_UNKNOWN, stream.rate, -_UNKNOWN), limits)
-    if (seconds := decoded.probe.clip.samples / stream.rate) + _STATED_SLACK_SECONDS < (stream.seconds or 0):
+    if (seconds := decoded.clip.samples / stream.rate) + _STATED_SLACK_SECONDS < (stream.seconds or 0):
         raise BadData(f"it is cut short: only {seconds:.1f} of its {stream.seconds:.1f} seconds decode")
     return decoded
 
 
-def _by_libsndfile(stretch: Stretch, limits: Limits) -> Probe | _Decoded:
+def _by_libsndfile(stretch: Stretch, limits: Limits) -> Probe:
     with sound_file(stretch) as sound:
         samples, rate, channels, form = sound.frames, sound.samplerate, sound.channels, sound.format
         seekable = sound.seekable()
@@ -115,7 +113,7 @@ def _by_libsndfile(stretch: Stretch, limits: Limits) -> Probe | _Decoded:
         if form not in ("MP3", "OGG"):
             return Probe(Clip(samples, rate, 0 if seekable else samples), channels)
     decoded = _decode_all(stretch, Clip(min(samples, _UNKNOWN), rate, _UNKNOWN), limits)
-    found = decoded.probe.clip.samples
+    found = decoded.clip.samples
     # An MP3 header may overstate, which is no fault.
     if form == "MP3" and mp3.count_samples(stretch.get(), rate) > found + _MP3_SLACK:
         raise Refused("only a part of it decodes, as when MP3s are joined or have no length header", ffmpeg.CONVERT)
@@ -126,7 +124,8 @@ def _by_libsndfile(stretch: Stretch, limits: Limits) -> Probe | _Decoded:
     return decoded
 
 
-def _measure(stretch: Stretch, limits: Limits) -> Probe | _Decoded:
+def measure(stretch: Stretch, limits: Limits) -> Probe:
+    """For one reading of a clip, which makes it not worth finding out how to seek."""
     need("soundfile", "audio")
     if (flac := open_flac(stretch)) and flac.samples and flac.bits in (8, 16, 24):
         _check_size(flac.samples, flac.rate, flac.channels, limits)
@@ -143,12 +142,6 @@ def _measure(stretch: Stretch, limits: Limits) -> Probe | _Decoded:
         if not stretch.size or (sizes and sizes.present <= 0) or stretch.get(0, 4) == b"fLaC":
             raise
         return _by_ffmpeg(stretch, limits, refusal)
-
-
-def measure(stretch: Stretch, limits: Limits) -> Probe:
-    """For one reading of a clip, which makes it not worth finding out how to seek."""
-    found = _measure(stretch, limits)
-    return found if isinstance(found, Probe) else found.probe
 
 
 def check_levels(heard: np.ndarray, levels: Levels) -> None:
@@ -188,8 +181,7 @@ def listen(stretch: Stretch, probe: Probe, levels: Levels) -> None:
 
 def probe(stretch: Stretch, limits: Limits, levels: Levels, notice: Notify) -> Clip:
     """For the scan."""
-    found = _measure(stretch, limits)
-    found = found if isinstance(found, Probe) else _with_preroll(stretch, found)
+    found = _with_preroll(stretch, measure(stretch, limits))
     if levels.channel is not None and levels.channel >= found.channels:
         raise BadData(f"it has no channel {levels.channel}, as they count from 0", "Pass another channel=")
     listen(stretch, found, levels)

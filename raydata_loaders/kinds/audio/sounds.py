@@ -102,7 +102,7 @@ class Sounds:
             channels = masks[at] or (0 if channel is None else 1 << channel)
             try:
                 if clip == UNSEEN:
-                    clip, _, decoded = stretch.file.location.retry("read", lambda: first_look(stretch))
+                    clip, _, decoded, _ = stretch.file.location.retry("read", lambda: first_look(stretch))
                     span.check_duration(clip.samples / clip.rate)
                 first, last = span.within(clip.samples, clip.rate)
                 route = _Route(last - first, clip.rate, self.rate, int(self.played[at]))
@@ -157,8 +157,8 @@ def forms_of(catalog: Catalog, ids: np.ndarray) -> list[tuple[int, int]]:
 
     def form(_: int, stretch: Stretch) -> tuple[int, int] | None:
         with contextlib.suppress(BadData):
-            clip, channels, _decoded = measure(stretch, catalog.limits)
-            return clip.rate, channels
+            found = measure(stretch, catalog.limits)
+            return found.clip.rate, found.channels
         return None
 
     return list(filter(None, blobs.decoded(Gatherer(catalog, stage=False), ids, np.zeros(len(ids), bool), form)))
