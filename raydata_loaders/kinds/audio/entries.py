@@ -31,7 +31,7 @@ from raydata_loaders.kinds.audio import decoder
 from raydata_loaders.kinds.audio.decoder import UNSEEN, Clip
 from raydata_loaders.kinds.audio.formats import manifests
 from raydata_loaders.kinds.audio.formats.cells import Embedded
-from raydata_loaders.kinds.audio.formats.fields import ROLES, Entry, Fields, Picker, Span
+from raydata_loaders.kinds.audio.formats.fields import ROLES, Entry, Fields, Listed, Picker, Span
 from raydata_loaders.kinds.audio.formats.manifests import Manifest
 from raydata_loaders.kinds.audio.probe import Levels, check_levels, probe
 from raydata_loaders.kinds.audio.scan import VERSION, FeatureOptions
@@ -124,9 +124,7 @@ class Collector:
         self._has_text = False
 
     def _probe(self, stretch: Stretch, row: int) -> Clip:
-        def notice(kind: str, problem: str, fix: str, row: int | None = row, cases: int = 1) -> None:
-            self._out.notice(kind, problem, fix, row, cases)
-
+        notice = functools.partial(self._out.notice, row=row)
         return probe(stretch, self._out.limits, self._feature_options.levels, notice)
 
     def _sound(self, entry: Entry, row: int) -> tuple[str, str, Clip, Any]:
@@ -156,7 +154,11 @@ class Collector:
         # With no name of its own, a clip is known by its contents.
         return holds, cell.path or f"{crc32(values):08x}-{len(values)}", clip, values
 
-    def add(self, row: int, entry: Entry) -> None:
+    def add(self, listed: Listed) -> None:
+        """Raises `BadData` for a bad row."""
+        if isinstance(listed.record, BadData):
+            raise listed.record
+        row, entry = listed.number, self._pick(listed.record, listed.channels)
         is_ids = isinstance(entry.text, list) and all(type(each) is int and 0 <= each < 1 << 31 for each in entry.text)
         text = " ".join(map(str, entry.text)) if is_ids else _text("text", entry.text)
         text = text and (text if self._typed else text.strip())
@@ -191,12 +193,12 @@ class Collector:
             out.write(len(table), {self._holds: Ragged(np.concatenate(self._bulk), lengths)}, {})
         self._rows, self._bulk, self._bytes = [], [], 0
 
-    def finish(self, lines: int) -> Found:
+    def finish(self) -> Found:
         self._flush()
         # Two shapes are enough to show that they differ, and so are two widths.
         shapes = [*list(self._shapes)[:2], *{shape[1]: shape for shape in self._shapes}.values()]
         info = Summary(self._chunks, self._holds, self._has_text, shapes)
-        return Found(sum(count for _, count in self._chunks), info, lines=lines)
+        return Found(sum(count for _, count in self._chunks), info)
 
 
 class Summary(NamedTuple):
@@ -278,15 +280,9 @@ class EntryScanner(Scanner):
     def place(self, name: str, row: int) -> str:
         return f"{place_in(name, self._by_line)} {row:,}"
 
-    def _of_tar(self, piece: Piece, out: PartWriter) -> Iterator[tuple[int, Entry | BadData]]:
-        named = dict(self._fields.named)
-        ending = named.pop("audio", None)
-        fields, tar, stems = (
-            Fields({**named, "audio": "audio"}, self._fields.labels),
-            tars.Tar(piece.file, out.limits),
-            dict[str, str](),
-        )
-        wanted, pick = [*ROLES["text"], "lab", *ROLES["speaker"], *map(str.lower, fields.required)], Picker(fields)
+    def _of_tar(self, piece: Piece, fields: Fields, out: PartWriter) -> Iterator[Listed]:
+        ending, tar, stems = self._fields.named.get("audio"), tars.Tar(piece.file, out.limits), dict[str, str]()
+        wanted = [*ROLES["text"], "lab", *ROLES["speaker"], *map(str.lower, fields.required)]
         samples = tar.samples([f".{ending.lower().lstrip('.')}"] if ending else decoder.SOUNDS)
         if not samples:
             raise BadData(
@@ -299,35 +295,32 @@ class EntryScanner(Scanner):
                 out.notice("twin_clips", problem, f'Pick one ending, as with fields={{"audio": "{first[1:]}"}}', row)
             try:
                 record = tar.record(sample, wanted)
-                yield row, pick({"txt": record.get("lab"), **record, "audio": sample.main})
+                yield Listed(row, {"txt": record.get("lab"), **record, "audio": sample.main}, 0)
             except BadData as bad:
-                yield row, bad
+                yield Listed(row, bad)
 
-    @staticmethod
-    def _of_manifest(manifest: Manifest, piece: Piece, pick: Picker) -> Iterator[tuple[int, Entry | BadData]]:
-        for row, record, channels in manifest.rows(piece.start, piece.stop):
+    def _collect(self, rows: Iterator[Listed], pick: Picker, typed: bool, out: PartWriter) -> Found:
+        collector = Collector(self._fields, pick, self._feature_options, typed, out)
+        for listed in rows:
             try:
-                yield row, record if isinstance(record, BadData) else pick(record, channels)
+                collector.add(listed)
             except BadData as bad:
-                yield row, bad
+                out.reject(listed.number, bad)
+        return collector.finish()
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
-        beside, is_tar = self._beside.get(piece.file.name, {}), self._is_tar(piece.file.name)
+        if self._is_tar(piece.file.name):
+            fields = Fields({**self._fields.named, "audio": "audio"}, self._fields.labels)
+            return self._collect(self._of_tar(piece, fields, out), Picker(fields), False, out)
+        beside = self._beside.get(piece.file.name, {})
         file = piece.file._replace(name=self._parsed_as(piece.file.name))
         opened = functools.partial(Manifest, file, beside, self._fields, self._dialect, out.limits)
         manifest = opened(out.notice)
         pick = Picker(self._fields, lambda: opened().rows(0, self.pieces(piece.file.name, file.size)[0][1]), out.notice)
-        collector = Collector(self._fields, pick, self._feature_options, not is_tar and manifest.typed, out)
-        for row, entry in self._of_tar(piece, out) if is_tar else self._of_manifest(manifest, piece, pick):
-            try:
-                if isinstance(entry, BadData):
-                    raise entry
-                collector.add(row, entry)
-            except BadData as bad:
-                out.reject(row, bad)
+        found = self._collect(manifest.rows(piece.start, piece.stop), pick, manifest.typed, out)
         for file in beside.values():
             check_unchanged(file)
-        return collector.finish(0 if is_tar else manifest.count)
+        return found._replace(lines=manifest.count)
 
     def merge(self, draft: Draft, run: Runner) -> None:
         chunks, has_text, first = [], False, 0
@@ -347,12 +340,8 @@ class EntryScanner(Scanner):
                 f"{draft.shown(number)}: it holds {other}, and {draft.listing.names[one]} holds {holds}. "
                 "Pass one kind, or make a loader of each and mix() them."
             )
-        widths = {width: number for (_, width), number in shapes.items()}
-        n_mels = self._feature_options.refuse_mixed_widths(draft, widths) if shapes else None
-        self._feature_options.review_mels(draft, shapes)
-        draft.tables, draft.meta = (
-            {"chunks": chunks},
-            EntriesMeta(holds or PATHS, has_text, n_mels, self._by_line)._asdict(),
-        )
+        n_mels = self._feature_options.bands_of(draft, shapes) if shapes else None
+        draft.tables = {"chunks": chunks}
+        draft.meta = EntriesMeta(holds or PATHS, has_text, n_mels, self._by_line)._asdict()
         if holds == MEMBERS:
             blobs.declare(draft)

@@ -67,8 +67,17 @@ class FeatureOptions:
             raise BadData(problem, f"Transpose it with bands_first={not self.bands_first}, or rebuild it")
         return np.array(mel, np.float32, order="C")
 
-    def review_mels(self, draft: Draft, shapes: Mapping[tuple[int, int], int]) -> None:
-        """`shapes` has the number of a file for each shape of ready mel."""
+    def bands_of(self, draft: Draft, clips: Mapping[tuple[int, int], int]) -> int:
+        """The bands that all have. `clips` has the number of a file for each shape of mel, with 0 frames for sound."""
+        ((_, width), first), *others = clips.items()
+        for (_, other), number in others:
+            if other != width:
+                raise LoaderError(
+                    f"{draft.shown(number)}: it gives {other} mel bands, but {draft.listing.names[first]} gives "
+                    f"{width}. Save every mel with one n_mels that agrees with features=, and if they are [n_mels, "
+                    "frames], pass bands_first=True. Or pick one kind of file with a glob or a manifest."
+                )
+        shapes = {shape: number for shape, number in clips.items() if shape[0]}
         if shapes and self.features.padded:
             problem = "it is a ready mel, and Whisper's features are made from sound"
             raise LoaderError(f"{draft.shown(next(iter(shapes.values())))}: {problem}. Drop features=.")
@@ -79,16 +88,6 @@ class FeatureOptions:
                 problem = f"every mel is [{frames}, {bands}], which may be {frames} frames or {frames} bands"
                 fix = "Pass bands_first=True if they are [n_mels, frames], or bands_first=False if not"
                 draft.notice("transposed_mels", draft.shown(shapes[frames, bands]), problem, fix)
-
-    def refuse_mixed_widths(self, draft: Draft, widths: Mapping[int, int]) -> int:
-        """`widths` has the number of a file for each number of bands. Returns the only one."""
-        (width, first), *others = widths.items()
-        for other, number in others:
-            raise LoaderError(
-                f"{draft.shown(number)}: it gives {other} mel bands, but {draft.listing.names[first]} gives {width}. "
-                "Save every mel with one n_mels that agrees with features=, and if they are [n_mels, frames], pass "
-                "bands_first=True. Or pick one kind of file with a glob or a manifest."
-            )
         return width
 
 
@@ -165,20 +164,16 @@ class AudioScanner(ClipScanner):
 
     def merge(self, draft: Draft, run: Runner) -> None:
         shapes, names = draft.infos(), draft.listing.names
-        widths, ready = dict[int, int](), dict[tuple[int, int], int]()
         sounds = {posixpath.splitext(names[number])[0]: number for number, shape in shapes.items() if not shape[0]}
+        firsts = dict[tuple[int, int], int]()
         for number, (frames, width) in shapes.items():
-            widths.setdefault(width, number)
-            if frames:
-                ready.setdefault((frames, width), number)
-        draft.meta = {"n_mels": self._feature_options.refuse_mixed_widths(draft, widths)}
-        for number, (frames, _) in shapes.items():
+            firsts.setdefault((frames, width), number)
             if frames and (twin := sounds.get(posixpath.splitext(names[number])[0])) is not None:
                 raise LoaderError(
                     f"{draft.shown(number)}: it lies beside {names[twin]}, so the clip would be there twice. "
                     "Pick one kind with a glob, such as folder/**/*.wav."
                 )
-        self._feature_options.review_mels(draft, ready)
+        draft.meta = {"n_mels": self._feature_options.bands_of(draft, firsts)}
         draft.light, draft.blobs = LIGHT, bool(sounds)
         paths = [posixpath.join(draft.listing.base.path, name) for name in names]
         draft.arrays |= text_column("speaker", list(map(speaker_of, paths)))
