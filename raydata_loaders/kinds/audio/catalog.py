@@ -30,7 +30,7 @@ from raydata_loaders.notices import Notice, refuse_doubts
 from raydata_loaders.options import Options, one_of, refuse_unknown, strings, whole
 from raydata_loaders.runtime.calls import runner
 from raydata_loaders.runtime.opening import scan, store_among
-from raydata_loaders.transforms.features import Given, as_dict, features_of
+from raydata_loaders.transforms.features import as_dict, features_of
 
 _NAMED_BY_FIELDS = tuple(role for role in ROLES if role not in ("text", "speaker", "stop"))
 
@@ -50,31 +50,20 @@ def _fields(fields: Any, text: Any, speaker: Any, columns: Any) -> Fields:
     return Fields(named, tuple(dict.fromkeys(strings("columns", columns))))
 
 
-def corpus_of(
-    features: Given,
-    speaker: Any,
-    *,
-    text: Any = None,
-    tokenizer: Any = None,
-    vocab: Any = None,
-    columns: Any = (),
-    labels: Any = None,
-    fields: Any = None,
-    channel: Any = None,
-    bands_first: Any = None,
-    **dialect: Any,
-) -> Corpus:
+def corpus_of(keywords: Mapping[str, Any]) -> Corpus:
+    features, channel, bands_first = map(keywords.get, ("features", "channel", "bands_first"))
+    text, tokenizer, vocab = map(keywords.get, ("text", "tokenizer", "vocab"))
     one_of("bands_first", bands_first, (None, True, False))
     if channel is not None and whole("channel", channel, 0) > 62:
         raise LoaderError(f"channel={channel} is too large. Channels count from 0 to 62.")
     feature_options = FeatureOptions(
         features_of(features), tuple(as_dict(features)), channel and int(channel), bands_first
     )
-    asked = _fields(fields, text, speaker, columns)
-    tables = listed(labels, asked.labels)
+    asked = _fields(keywords.get("fields"), text, keywords.get("speaker"), keywords.get("columns", ()))
+    tables = listed(keywords.get("labels"), asked.labels)
     tokenizing = Tokenizing.checked(tokenizer, vocab, transcripts=True)
     wanted = None if text is None and tokenizer is None and vocab is None else text is not False
-    return Corpus(feature_options, asked, Dialect(**dialect), wanted, tokenizing, tables)
+    return Corpus(feature_options, asked, Dialect.among(keywords), wanted, tokenizing, tables)
 
 
 def _of_clips(found: inputs.Inputs, corpus: Corpus, by_folder: bool, options: Options) -> Catalog:

@@ -26,7 +26,6 @@ from raydata_loaders.options import (
     LoaderKeywords,
     Options,
     ReaderKeywords,
-    keywords_of,
     shared,
     shared_by_datasets,
     whole,
@@ -43,9 +42,7 @@ Speaker = str | Callable[[str], str]
 Names = str | Sequence[str]
 
 
-class CorpusKeywords(DialectKeywords, total=False):
-    """How the files are read."""
-
+class AudioKeywords(DialectKeywords, total=False):
     text: str | bool | None
     tokenizer: Any
     vocab: Vocab | str | os.PathLike[str] | None
@@ -54,9 +51,6 @@ class CorpusKeywords(DialectKeywords, total=False):
     fields: Mapping[str, str | None] | None
     channel: int | None
     bands_first: bool | None
-
-
-class AudioKeywords(CorpusKeywords, total=False):
     features: Given
     root: str | os.PathLike[str] | None
     speaker: Speaker | None
@@ -79,7 +73,7 @@ class AudioReaderKeywords(AudioKeywords, ReaderKeywords):
 def _open(paths: Paths | Mapping[str, Any], keywords: AudioKeywords, options: Options) -> tuple[Any, ...]:
     """The catalog and its speakers."""
     speaker = keywords.get("speaker")
-    corpus = corpus_of(keywords.get("features"), speaker, **keywords_of(CorpusKeywords, keywords))
+    corpus = corpus_of(keywords)
     embeddings = keywords.get("speaker_embeddings")
     exclude = []
     if isinstance(embeddings, str | os.PathLike):
@@ -87,15 +81,6 @@ def _open(paths: Paths | Mapping[str, Any], keywords: AudioKeywords, options: Op
         embeddings, exclude = load_embeddings(location, options.limits), [location.path]
     catalog = open_audio(paths, corpus, keywords.get("root"), speaker is None, options, exclude)
     return catalog, find_speakers(catalog, speaker if callable(speaker) else None, keywords.get("speakers"), embeddings)
-
-
-def _shaping(
-    len_crop: Any, max_frames: Any, normalize: Normalize, outputs: Names, keywords: AudioKeywords, sync_buckets: int = 1
-) -> Shaping:
-    speed = keywords.get("speed")
-    augment = keywords.get("augment")
-    seconds = (keywords.get("min_seconds"), keywords.get("max_seconds"))
-    return Shaping.checked(len_crop, max_frames, normalize, outputs, speed, augment, seconds, sync_buckets)
 
 
 def _kept(selection: Selection, shaping: Shaping) -> Selection:
@@ -154,7 +139,7 @@ def audio_loader(
     read the files: see docs/speech.md. See `Loader` for the shared keywords.
     """
     chosen = shared(keywords, AudioLoaderKeywords, batch_size=whole("batch_size", batch_size))
-    shaping = _shaping(len_crop, max_frames, Normalize(scale, shift), outputs, keywords, sync_buckets)
+    shaping = Shaping.checked(len_crop, max_frames, Normalize(scale, shift), outputs, keywords, sync_buckets)
     catalog, who = _open(paths, keywords, chosen)
     reader = AudioReader(catalog, who, shaping, keywords.get("text") is not False, Dialect.among(keywords))
     return Loader(Indexed(_kept(Selection(reader), shaping), chosen))
@@ -175,7 +160,7 @@ def read_audio(
     are those of `audio_loader`.
     """
     chosen = shared_by_datasets(keywords, AudioReaderKeywords)
-    shaping = _shaping(len_crop, None, Normalize(), "mel" if outputs is None else outputs, keywords)
+    shaping = Shaping.checked(len_crop, None, Normalize(), "mel" if outputs is None else outputs, keywords)
     catalog, who = _open(paths, keywords, chosen)
     if outputs is None and len_crop is None and not shaping.masks and catalog.light("rate").all():
         shaping = dataclasses.replace(shaping, outputs=("audio",))

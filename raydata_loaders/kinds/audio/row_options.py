@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,8 @@ from raydata_loaders.errors import LoaderError
 from raydata_loaders.options import one_of, strings, whole
 from raydata_loaders.transforms.normalize import Normalize
 from raydata_loaders.transforms.spec_augment import SpecAugment
+
+_SECONDS = ("min_seconds", "max_seconds")
 
 Augment = Callable[[np.ndarray, np.random.Generator], Any]
 
@@ -45,16 +47,10 @@ class Shaping:
 
     @classmethod
     def checked(
-        cls,
-        len_crop: Any,
-        max_frames: Any,
-        normalize: Normalize,
-        outputs: Any,
-        speed: Any,
-        augment: Any,
-        seconds: tuple[Any, Any],
-        sync: Any = 1,
+        cls, len_crop: Any, max_frames: Any, normalize: Normalize, outputs: Any, given: Mapping[str, Any], sync: Any = 1
     ) -> Shaping:
+        """`given` has the keywords that the loader and the reader share."""
+        speed, augment = given.get("speed"), given.get("augment")
         if len_crop is not None and max_frames is not None:
             raise LoaderError("max_frames is for whole clips. Pass len_crop=None with it, or drop it.")
         outputs = strings("outputs", outputs)
@@ -71,10 +67,7 @@ class Shaping:
         masks = tuple(step for step in steps if isinstance(step, SpecAugment))
         if masks and "mel" not in outputs:
             raise LoaderError('SpecAugment masks mels. Add "mel" to outputs=.')
-        names = ("min_seconds", "max_seconds")
-        least, most = (
-            None if value is None else _positive(name, value) for name, value in zip(names, seconds, strict=True)
-        )
+        least, most = (_positive(name, given[name]) if given.get(name) is not None else None for name in _SECONDS)
         return cls(
             None if len_crop is None else whole("len_crop", len_crop),
             None if max_frames is None else whole("max_frames", max_frames),
