@@ -34,12 +34,11 @@ BFLOAT16 = {b"raydata_loaders:dtype": b"bfloat16"}  # A field's metadata, if its
 
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
-def _extension(array: pa.Array, metadata: Any) -> tuple[str, Any]:
+def extension_of(kind: pa.DataType, metadata: Any) -> tuple[str, Any]:
     """The name and the parameters of its extension type. One that this process has not registered is only metadata."""
-    kind = array.type
     if isinstance(kind, pa.FixedShapeTensorType):
         return kind.extension_name, {"shape": kind.shape, "permutation": kind.permutation}
     if isinstance(kind, pa.BaseExtensionType):
@@ -92,7 +91,7 @@ def canonical(column: pa.Array) -> pa.Array:
         return canonical(column.dictionary_decode())
     if column.type in _TEXTS:
         return column.cast(pa.large_string())
-    if isinstance(column.type, _LISTS) and not pa.types.is_map(column.type):
+    if isinstance(column.type, LISTS) and not pa.types.is_map(column.type):
         return pa.LargeListArray.from_arrays(
             bounds(_lengths(column)), canonical(column.flatten()), mask=column.is_null()
         )
@@ -101,13 +100,13 @@ def canonical(column: pa.Array) -> pa.Array:
 
 def _innermost(kind: pa.DataType, axes: int = 24) -> pa.DataType:
     """NumPy allows only so many axes, so lists that lie deeper are not looked into, and count as plain JSON."""
-    return _innermost(kind.value_type, axes - 1) if axes and isinstance(kind, _LISTS) else kind
+    return _innermost(kind.value_type, axes - 1) if axes and isinstance(kind, LISTS) else kind
 
 
 def _array(name: str, lists: pa.Array, item: tuple[int, ...] = (), declared: bool = False) -> tuple[Field, pa.Array]:
     """`lists` of numbers, or of lists. `item` is the shape of a tensor's rows, if they were flattened."""
     lengths, items, given = _lengths(lists) // max(1, math.prod(item)), lists.flatten(), item
-    while isinstance(items.type, _LISTS):
+    while isinstance(items.type, LISTS):
         sizes = np.unique(_lengths(items))
         if len(sizes) > 1 or items.null_count:
             raise _uneven(name)
@@ -160,7 +159,7 @@ def _nested(name: str, array: pa.Array) -> tuple[Field, pa.Array]:
 
 
 def _columns(name: str, array: pa.Array, metadata: Any) -> Iterator[tuple[Field, pa.Array]]:
-    extension, parameters = _extension(array, metadata)
+    extension, parameters = extension_of(array.type, metadata)
     array = array.storage if isinstance(array.type, pa.BaseExtensionType) else array
     array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
     kind = array.type
@@ -181,7 +180,7 @@ def _columns(name: str, array: pa.Array, metadata: Any) -> Iterator[tuple[Field,
         yield Field(name, TEXT), array.cast(pa.large_string())
     elif kind in _BYTES or pa.types.is_fixed_size_binary(kind):
         yield Field(name, BYTES), array.cast(pa.large_binary())
-    elif isinstance(kind, _LISTS) and not pa.types.is_map(kind) and _holds_numbers(array):
+    elif isinstance(kind, LISTS) and not pa.types.is_map(kind) and _holds_numbers(array):
         yield _array(name, array, declared=pa.types.is_fixed_size_list(kind))
     else:
         yield _nested(name, array)

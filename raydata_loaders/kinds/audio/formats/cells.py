@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+
+from raydata_loaders.columns.arrow_types import LISTS, extension_of
 
 
 class Embedded(NamedTuple):
@@ -18,22 +18,8 @@ class Embedded(NamedTuple):
     rate: int | None = None
 
 
-def _fixed_shape(field: pa.Field) -> list[int] | None:
-    """Of a tensor type of Arrow's or Ray's. One that is not registered in this process leaves it in the metadata."""
-    if shape := getattr(field.type, "shape", None):
-        return list(shape)
-    with contextlib.suppress(KeyError, TypeError, ValueError):
-        saved = json.loads(field.metadata[b"ARROW:extension:metadata"])
-        return list(saved["shape"] if isinstance(saved, dict) else saved)
-    return None
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
 def _array(values: pa.Array) -> np.ndarray:
-    if not _is_list(values.type):
+    if not isinstance(values.type, LISTS):
         return values.to_numpy(zero_copy_only=False)
     even = len(values.value_lengths().unique()) == 1
     return _array(values.flatten()).reshape(len(values), -1) if even else np.zeros((0, 0))
@@ -42,7 +28,7 @@ def _array(values: pa.Array) -> np.ndarray:
 def _cell(scalar: pa.Scalar, shape: list[int] | None) -> Any:
     if not scalar.is_valid:
         return None
-    if _is_list(scalar.type):
+    if isinstance(scalar.type, LISTS):
         values = _array(scalar.values)
         return Embedded(values.reshape(shape) if shape and np.prod(shape) == values.size else values)
     if not pa.types.is_struct(scalar.type):
@@ -58,7 +44,8 @@ def _cell(scalar: pa.Scalar, shape: list[int] | None) -> Any:
 
 def cells(column: pa.Array, field: pa.Field) -> list[Any]:
     """For each row a path, an `Embedded` or None. Arrays never become Python numbers."""
-    shape, plain = _fixed_shape(field), getattr(column, "storage", column)
+    parameters, plain = extension_of(field.type, field.metadata)[1], getattr(column, "storage", column)
+    shape = parameters.get("shape") if isinstance(parameters, dict) else parameters
     if pa.types.is_string(plain.type) or pa.types.is_large_string(plain.type):
         return list(plain.to_pylist())
     return [_cell(scalar, shape) for scalar in plain]
