@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata_loaders.arrays import Ragged, bounds, ranges
-from raydata_loaders.columns.tokenizer import NO_TRUNCATION, Tokenizer
+from raydata_loaders.columns.cells import bytes_of
 from raydata_loaders.columns.vocab import (
     Vocab,
     WordRules,
@@ -29,6 +29,20 @@ from raydata_loaders.columns.vocab import (
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.options import from_keywords, one_of
+from raydata_loaders.transforms.tokenizer import NO_TRUNCATION, Tokenizer
+
+
+class Bytes:
+    """As a `Tokenizer`, whose ids are UTF-8 bytes."""
+
+    table, size, eos = "UTF-8 bytes", 257, 256
+    marks: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+
+    def encode(self, texts: pa.LargeStringArray) -> Ragged:
+        return Ragged(*bytes_of(texts))
+
+    def decode(self, ids: list[int]) -> str:
+        return b"".join(bytes([at]) if at < 256 else b"<end>" for at in ids).decode(errors="backslashreplace")
 
 
 def count_blank(texts: pa.Array) -> int:

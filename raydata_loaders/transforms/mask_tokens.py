@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Collection, Mapping
 from dataclasses import InitVar, dataclass, field
 from typing import Any
@@ -11,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.arrays import NO_LABEL, Coding, Column, Ragged, bounds
-from raydata_loaders.errors import LoaderError, need
+from raydata_loaders.errors import LoaderError
 from raydata_loaders.options import whole
 from raydata_loaders.transforms.draws import Drawing, column, hashes
 from raydata_loaders.transforms.padding import ragged
+from raydata_loaders.transforms.tokenizer import Tokenizer
 
 _MASKED, _REPLACED = 0.8, 0.1  # of the chosen tokens. The rest stay as they are.
 _MASK_NAMES = ("[MASK]", "<mask>")
@@ -22,25 +22,12 @@ _MASK_NAMES = ("[MASK]", "<mask>")
 _SPARED = {"attention_mask": 0, "label_mask": 0, "special_tokens_mask": 1, "labels": NO_LABEL}
 
 
-def _facts(tokenizer: Any) -> tuple[int | None, int, set[int]]:
-    """Its mask's id if that is known, its size, and its special ids."""
-    if isinstance(tokenizer, str | os.PathLike):
-        if not os.path.isfile(tokenizer):
-            raise LoaderError(f"{tokenizer}: it is no local tokenizer.json. Load the tokenizer, and pass that.")
-        tokenizer = need("tokenizers", "tokenizers").Tokenizer.from_file(os.fspath(tokenizer))
-    if hasattr(tokenizer, "added_tokens_decoder"):
-        added = tokenizer.added_tokens_decoder
-    elif hasattr(tokenizer, "get_added_tokens_decoder"):
-        added = tokenizer.get_added_tokens_decoder()
-    else:
-        raise TypeError(
-            f"tokenizer must come from `transformers` or `tokenizers`, not {tokenizer!r:.80}. For any other, pass "
-            "mask_id= and vocab_size=."
-        )
-    vocab = tokenizer.get_vocab()
-    named = next((vocab[name] for name in _MASK_NAMES if name in vocab), None)
-    specials = {at for at, token in added.items() if token.special} | set(getattr(tokenizer, "all_special_ids", ()))
-    return getattr(tokenizer, "mask_token_id", named), 1 + max(vocab.values()), specials
+def _facts(given: Any) -> tuple[int | None, int, set[int]]:
+    """A tokenizer's id for the mask if that is known, its size, and its special ids."""
+    own = Tokenizer(given)
+    named = next((at for at in map(own.id_of, _MASK_NAMES) if at is not None), None)
+    specials = {*own.specials.values(), *getattr(given, "all_special_ids", ())}
+    return getattr(given, "mask_token_id", named), own.size, specials
 
 
 def _flat(rows: np.ndarray) -> np.ndarray:

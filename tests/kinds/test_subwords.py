@@ -7,7 +7,7 @@ import tokenizers
 import transformers
 
 import raydata_loaders as rl
-from raydata_loaders.columns.tokenizer import Tokenizer
+from raydata_loaders.transforms.tokenizer import Tokenizer
 from tests import documents as docs
 from tests.inputs import write
 from tests.streams import assert_same, by_id

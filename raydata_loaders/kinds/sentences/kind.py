@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.batches.indexed import Indexed
-from raydata_loaders.columns.tokenizer import loaded
 from raydata_loaders.errors import Skipped, some
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.formats.names import folded
@@ -19,6 +18,7 @@ from raydata_loaders.kinds.drawing import Batch
 from raydata_loaders.kinds.kind import Advice, Given, Guess, Kind, flags
 from raydata_loaders.kinds.sentences.recipe import sentence_loader
 from raydata_loaders.loader import Loader, maker_of
+from raydata_loaders.transforms.tokenizer import loaded
 
 
 class SentenceKind(Kind):

@@ -13,7 +13,6 @@ from raydata_loaders.columns.in_memory import is_in_memory, spill_corpus
 from raydata_loaders.columns.labels import listed
 from raydata_loaders.columns.schema import batch_key
 from raydata_loaders.columns.texts import Tokenizing
-from raydata_loaders.columns.tokenizer import Tokenizer, has_target_language
 from raydata_loaders.columns.vocab import Vocab
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.listing import Paths, list_files
@@ -36,6 +35,7 @@ from raydata_loaders.options import (
 )
 from raydata_loaders.recipes.routes import as_dataset, as_loader
 from raydata_loaders.runtime.opening import scan
+from raydata_loaders.transforms.tokenizer import Tokenizer, has_target_language
 
 if TYPE_CHECKING:
     from ray.data import Dataset

@@ -10,12 +10,12 @@ import numpy as np
 
 from raydata_loaders.arrays import Ragged, bounds
 from raydata_loaders.columns.labels import check_text
-from raydata_loaders.columns.tokenizer import Tokenizer
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData
 from raydata_loaders.kinds.tokens.messages import ASSISTANT, Chat, forms
 from raydata_loaders.kinds.tokens.template import Span, Template, Written
 from raydata_loaders.kinds.tokens.turns import Turns
+from raydata_loaders.transforms.tokenizer import Tokenizer
 
 TRAIN_ON = ("assistant", "last", "all")
 

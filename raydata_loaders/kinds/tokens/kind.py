@@ -11,7 +11,7 @@ import numpy as np
 
 from raydata_loaders.arrays import NO_LABEL
 from raydata_loaders.batches.packed import Packed
-from raydata_loaders.columns.tokenizer import Bytes, Tokenizer
+from raydata_loaders.columns.texts import Bytes
 from raydata_loaders.errors import Skipped
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.index.gather import Gatherer
@@ -32,6 +32,7 @@ from raydata_loaders.kinds.tokens import advice, token_files
 from raydata_loaders.kinds.tokens.recipe import token_loader
 from raydata_loaders.loader import Loader, maker_of
 from raydata_loaders.terminal import one_line
+from raydata_loaders.transforms.tokenizer import Tokenizer
 
 Decode = Callable[[list[int]], str]
 

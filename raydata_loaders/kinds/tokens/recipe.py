@@ -12,7 +12,6 @@ from typing_extensions import Unpack
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.columns.in_memory import is_in_memory, spill_corpus
-from raydata_loaders.columns.tokenizer import Tokenizer, end_token
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.listing import Paths, resolve_all
 from raydata_loaders.formats.dialect import Dialect, DialectKeywords
@@ -41,6 +40,7 @@ from raydata_loaders.options import (
 from raydata_loaders.plan.packing import PACKINGS
 from raydata_loaders.recipes.routes import as_dataset, subset_of
 from raydata_loaders.runtime.opening import scan, store_among
+from raydata_loaders.transforms.tokenizer import Tokenizer, end_token
 
 if TYPE_CHECKING:
     from ray.data import Dataset

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_loaders.arrays import Column, bounds, ranges
-from raydata_loaders.columns.tokenizer import ID_LIMIT, Tokenizer
 from raydata_loaders.errors import BadData
 from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.index.scanner import Draft, Runner, Scanner
 from raydata_loaders.kinds.tokens.chats import Chats
+from raydata_loaders.transforms.tokenizer import ID_LIMIT, Tokenizer
 
 TOKENS = "tokens"
 LABELLED = "labelled"  # for prompts, chats and rows with masks: 1 for each token that has a label

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from raydata_loaders.arrays import Ragged, bounds
 from raydata_loaders.columns.arrow_types import canonical
-from raydata_loaders.columns.tokenizer import Bytes, name_the_end
+from raydata_loaders.columns.texts import Bytes
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.files.text import Text
@@ -28,6 +28,7 @@ from raydata_loaders.kinds.tokens.documents import Documents
 from raydata_loaders.kinds.tokens.ends import Ends, item_of_each, repeated
 from raydata_loaders.kinds.tokens.masks import ATTENTION, MASKS, apply_masks, count_hidden
 from raydata_loaders.kinds.tokens.scan import LABELLED, Keywords, Seen, TokenMeta, TokenScanner
+from raydata_loaders.transforms.tokenizer import name_the_end
 
 PIECE_BYTES = (4 << 20, 32 << 20)  # A large file has larger pieces, as each leaves a file in the cache.
 # A tokenizer takes about a hundred bytes for each character, so it gets a long file in stretches.

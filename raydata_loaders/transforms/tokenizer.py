@@ -1,4 +1,4 @@
-"""From texts to ids: UTF-8 bytes, or a Hugging Face tokenizer. Every kind of data uses this adapter."""
+"""From texts to ids, with a Hugging Face tokenizer. Every kind of data uses this adapter."""
 
 from __future__ import annotations
 
@@ -11,31 +11,17 @@ from typing import Any
 import pyarrow as pa
 
 from raydata_loaders.arrays import Ragged
-from raydata_loaders.columns.cells import bytes_of
-from raydata_loaders.columns.tokenizer_backends import Called, Native, Spans, native
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, need, some
 from raydata_loaders.files.location import resolve
 from raydata_loaders.options import whole
+from raydata_loaders.transforms.tokenizer_backends import Called, Native, Spans, native
 
 ID_LIMIT = 1 << 31
 NO_TRUNCATION = "truncation=True needs a `tokenizers` tokenizer that has truncation turned on. Pass max_length=."
 
 _PROBE = "A Probe: naïve façades, 12,345 次 test!"
 _END_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>")
-
-
-class Bytes:
-    """Ids are below `size`, and `table` stands for their meaning. `marks` go before and after a document."""
-
-    table, size, eos = "UTF-8 bytes", 257, 256
-    marks: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
-
-    def encode(self, texts: pa.LargeStringArray) -> Ragged:
-        return Ragged(*bytes_of(texts))
-
-    def decode(self, ids: list[int]) -> str:
-        return b"".join(bytes([at]) if at < 256 else b"<end>" for at in ids).decode(errors="backslashreplace")
 
 
 def loaded(tokenizer: Any) -> Any:
@@ -66,10 +52,11 @@ def has_target_language(tokenizer: Any) -> bool:
 
 
 class Tokenizer:
-    """As `Bytes`, for a tokenizer from `transformers` or `tokenizers`, or the path of a tokenizer.json.
+    """A tokenizer from `transformers` or `tokenizers`, or the path of a tokenizer.json.
 
-    It never pads. It cuts no text unless `truncation` is on, and then as its own settings say. With `target` it
-    encodes as `text_target=` does.
+    Ids are below `size`, and `table` stands for their meaning. `marks` go before and after a document. It never pads.
+    It cuts no text unless `truncation` is on, and then as its own settings say. With `target` it encodes as
+    `text_target=` does.
     """
 
     def __init__(self, tokenizer: Any, truncation: bool = False, target: bool = False) -> None:
@@ -80,7 +67,8 @@ class Tokenizer:
         if not (is_native or of_transformers):
             raise TypeError(
                 "tokenizer must come from `transformers` or `tokenizers`, or be the path of a tokenizer.json, not "
-                f"{tokenizer!r:.80}. For any other, pass the ids that it makes."
+                f"{tokenizer!r:.80}. For any other, pass the ids that it makes, and to MaskTokens mask_id= and "
+                "vocab_size=."
             )
         # `transformers` leaves the settings of its last call in its backend, so those say nothing.
         if truncation and (of_transformers or not getattr(backend, "truncation", None)):
