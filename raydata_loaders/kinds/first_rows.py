@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,8 @@ import numpy as np
 from raydata_loaders.columns.numerals import is_number
 from raydata_loaders.errors import BadData, LoaderError, Skipped, some
 from raydata_loaders.files.listing import File, Listing
-from raydata_loaders.formats.dialect import EXTENSIONS, Dialect, ending_of
+from raydata_loaders.formats.dialect import EXTENSIONS, Dialect
+from raydata_loaders.formats.folders import of_its_kind
 from raydata_loaders.formats.names import folded
 from raydata_loaders.formats.records import Records
 from raydata_loaders.kinds.kind import Guess, some_files
@@ -146,9 +146,9 @@ def _unlike(listing: Listing, given: Mapping[str, Any], also: Sequence[File] = (
         lines.append(f"  {some([head.file.name for head in group], 4)}: {what}")
     largest = max(groups, key=lambda group: sum(head.file.size for head in group))
     name = largest[0].file.name
-    ending = name[name.lower().rindex(ending_of(name)) :]
-    alone = all(group is largest or not head.file.name.endswith(ending) for group in groups for head in group)
-    path = f"{glob.escape(str(listing.base))}/**/*{ending}" if alone else str(listing.base / name)
+    path = of_its_kind(listing.base, name)
+    if any(of_its_kind(listing.base, head.file.name) == path for it in groups if it is not largest for head in it):
+        path = str(listing.base / name)
     return LoaderError(
         f"{listing.base}: these files are not one corpus, as their columns differ:",
         *lines[:20],

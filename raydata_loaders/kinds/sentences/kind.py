@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from raydata_loaders.batches.indexed import Indexed
-from raydata_loaders.errors import Skipped, some
+from raydata_loaders.errors import some
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.formats.names import folded
 from raydata_loaders.index.store.manifest import Manifest
@@ -26,6 +26,7 @@ class SentenceKind(Kind):
     loader = staticmethod(sentence_loader)
     defaults = {"batch_size": 32}
     bucket_keywords = "max_tokens={}"
+    check_skipped = staticmethod(first_rows.check_skipped)
 
     def takes_records(self, listing: Listing, given: Given) -> bool:
         return "format" in given
@@ -54,9 +55,6 @@ class SentenceKind(Kind):
         ]:
             notes.append(f"columns= could add {some(list(map(repr, others)))} as labels.")
         return Advice(head.keywords | ({"columns": labels} if labels else {}), " ".join(notes))
-
-    def check_skipped(self, guess: Guess, bad: Sequence[Skipped]) -> None:
-        first_rows.check_skipped(guess, bad)
 
     def add_facts(self, found: dict[str, Any], guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
         if loader.vocab:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from raydata_loaders.columns.schema import Schema
-from raydata_loaders.errors import Skipped
 from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.formats.dialect import EXTENSIONS
 from raydata_loaders.index.store.manifest import Manifest
@@ -24,6 +22,7 @@ class TableKind(Kind):
     name = "table"
     loader = staticmethod(table_loader)
     defaults = {"batch_size": 256}
+    check_skipped = staticmethod(first_rows.check_skipped)
 
     def owns(self, listing: Listing, given: Given) -> bool:
         return is_common(listing, (".safetensors",))
@@ -51,9 +50,6 @@ class TableKind(Kind):
         columns = [name for name in head.cells if name in (*classes, *head.holding("number", "ids"))]
         note = "To pack input_ids for a language model, pass --recipe tokens." if "input_ids" in columns else ""
         return Advice(head.names | ({"columns": columns} if classes and not head.holding("other") else {}), note)
-
-    def check_skipped(self, guess: Guess, bad: Sequence[Skipped]) -> None:
-        first_rows.check_skipped(guess, bad)
 
     def add_facts(self, found: dict[str, Any], guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
         if "lengths" in found and found["lengths"]["min"] == found["lengths"]["max"]:

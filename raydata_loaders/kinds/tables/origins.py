@@ -64,7 +64,7 @@ def unread_strings(
 ) -> dict[str, str]:
     """Those that the scan left in the file, since the `columns` among its `options` did not name them."""
     check_if_local(file)
-    dialect = Dialect(**{name: value for name, value in options.items() if name != "columns"})
+    dialect = Dialect.among(options)
     row = (
         _in_shard(file, number, limits)
         if is_shard(file.name)

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow.fs as pafs
 
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files import compression
@@ -149,9 +148,6 @@ def convert_pgn(
         "left_out": dict(counts),
     }
     for number, name in enumerate(hidden, 1):
-        move = functools.partial(
-            (out.remote or pafs.LocalFileSystem()).move, (out / name).path, (out / f"data_{number}.pt").path
-        )
-        out.retry("write", move)
+        (out / name).move(out / f"data_{number}.pt")
     (out / "data_stats.json").write_bytes(json.dumps(summary).encode())
     return summary

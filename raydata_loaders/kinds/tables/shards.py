@@ -55,12 +55,8 @@ def scan_shard(file: File, wanted: Sequence[str] | None, out: PartWriter) -> Ite
     """Writes the shard in parts of a bounded size, and yields the schema and the first row's number of each."""
     with open_tensors(file, out.limits) as shard:
         names = list(shard)
-        chosen = (
-            zip(wanted, find_columns(wanted, names), strict=True)
-            if wanted
-            else zip(names, range(len(names)), strict=True)
-        )
-        tensors = {name: shard[names[at]]() for name, at in chosen}
+        chosen = [names[at] for at in find_columns(wanted, names)] if wanted else names
+        tensors = {name: shard[own]() for name, own in zip(wanted or names, chosen, strict=True)}
         check_names(list(tensors))
         rows, fields = count_rows(tensors), [_field(name, tensor) for name, tensor in tensors.items()]
         arrays = {field.key: tensors[field.name] for field in fields if field.kind == ARRAY}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ import numpy as np
 from raydata_loaders.arrays import NO_LABEL
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.columns.texts import Bytes
-from raydata_loaders.errors import Skipped
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.store.manifest import Manifest
@@ -46,6 +45,7 @@ class TokenKind(Kind):
     name = "tokens"
     loader = staticmethod(token_loader)
     defaults = {"seq_len": 1024, "batch_size": 8}
+    check_skipped = staticmethod(first_rows.check_skipped)
 
     def owns(self, listing: Listing, given: Given) -> bool:
         if advice.KEYWORDS & set(given):
@@ -66,9 +66,6 @@ class TokenKind(Kind):
         if "seq_len" not in guess.given:
             guess.keywords["seq_len"] = _fitting_length(guess, engine)
         return guess, guess.open(engine)
-
-    def check_skipped(self, guess: Guess, bad: Sequence[Skipped]) -> None:
-        first_rows.check_skipped(guess, bad)
 
     def add_facts(self, found: dict[str, Any], guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
         batches = _packed(loader)
