@@ -11,7 +11,7 @@ import numpy as np
 
 from raydata_loaders.arrays import bounds
 from raydata_loaders.batches.base import Batches
-from raydata_loaders.batches.planned import Planned
+from raydata_loaders.batches.planned import ReadAtOnce
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError, Skipped, some
 from raydata_loaders.index.catalog import Catalog
@@ -29,7 +29,7 @@ from raydata_loaders.transforms.padding import LABEL_PADDING
 _REQUEST_BYTES = 1 << 20  # From about here on, a request's bytes cost more than its latency.
 
 
-class Indexed(Planned):
+class Indexed(ReadAtOnce):
     catalog: Catalog
 
     def __init__(self, selection: Selection, options: Options) -> None:

@@ -17,7 +17,6 @@ from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.planned import Planned
 from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.location import Location
-from raydata_loaders.index.reader import Read
 from raydata_loaders.options import Options
 from raydata_loaders.plan import split
 from raydata_loaders.plan.batching import Batching, Budget
@@ -160,9 +159,6 @@ class ItemBatches(Planned):
                     skipped[step] = {int(ids[rows][row]): why for row, why in bad.items()}
         padding = np.array([(batch.real, batch.padded) for batch in batches], np.int64)
         return Block(*collating.stacks_of(batches), padding, skipped)
-
-    def read(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Read:
-        raise NotImplementedError("Batches may differ in their keys, so `block` makes them one by one.")
 
     def files(self, steps: Steps) -> Sequence[str]:
         return [f"dataset[{sample}]" for sample in self.planned(steps)[0].tolist()]

@@ -10,7 +10,7 @@ import numpy as np
 
 from raydata_loaders.arrays import NO_LABEL, bounds, sum_by_row
 from raydata_loaders.batches import packed_rows
-from raydata_loaders.batches.planned import Planned
+from raydata_loaders.batches.planned import ReadAtOnce
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError, Skipped, enforce_budget
 from raydata_loaders.index.cache import Chunked
@@ -62,7 +62,7 @@ class _Skipped(Sequence[Skipped]):
         )
 
 
-class Packed(Planned):
+class Packed(ReadAtOnce):
     catalog: Catalog
     derived = ("data", "contents", FLOATS, "samples", "tokens")
 

@@ -63,7 +63,7 @@ class Planned(Batches):
         return places
 
     @abc.abstractmethod
-    def read(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Read:
+    def block(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Block:
         """Batches of `sizes` rows, end to end. `epochs` and `valid` have an entry for each of `ids`."""
 
     def planned(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
@@ -96,16 +96,6 @@ class Planned(Batches):
             block.bad.setdefault(int(np.searchsorted(edges, row, side="right")) - 1, {})[int(ids[row])] = skipped
         return block
 
-    def block(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Block:
-        read = self.read(ids, epochs, sizes, valid)
-        block = self.empty_block(ids, sizes, valid, read.bad)
-        block.padding[:, 0], block.padding[:, 1] = read.real, read.padded
-        read.blank(sizes)
-        for name, fill in self._other_padding().items():
-            read.repad(name, fill)
-        block.stacks = [Stack({**read.columns, "id": Column.of(ids), "valid": Column.of(valid)}, sizes)]
-        return block
-
     def dropped(self, epoch: int, world_size: int) -> int:
         """The samples that `drop_last` leaves out of an epoch."""
         if not self.options.drop_last:
@@ -119,3 +109,21 @@ class Planned(Batches):
         changed = [f"{name}={fill}" for name, fill in self._other_padding().items() if fill != as_read.get(name, 0)]
         padding = {"pad_values": ", ".join(sorted(changed))} if changed else {}
         return {"samples": self.num_samples, **self.options.fingerprint(), **padding}
+
+
+class ReadAtOnce(Planned):
+    """All its batches have the same keys, so those of a block are read in one call."""
+
+    @abc.abstractmethod
+    def read(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Read:
+        """The columns of a `block`."""
+
+    def block(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Block:
+        read = self.read(ids, epochs, sizes, valid)
+        block = self.empty_block(ids, sizes, valid, read.bad)
+        block.padding[:, 0], block.padding[:, 1] = read.real, read.padded
+        read.blank(sizes)
+        for name, fill in self._other_padding().items():
+            read.repad(name, fill)
+        block.stacks = [Stack({**read.columns, "id": Column.of(ids), "valid": Column.of(valid)}, sizes)]
+        return block
