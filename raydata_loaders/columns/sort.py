@@ -58,7 +58,7 @@ class Run(NamedTuple):
     marks: list[tuple[Any, int]]
 
 
-class Stretch(NamedTuple):
+class KeyRange(NamedTuple):
     """The rows of `files` from `low` up to, and not with, `high`. None is no bound."""
 
     files: list[SortedFile]
@@ -131,10 +131,10 @@ def too_many(runs: Sequence[Run], shard_bytes: int) -> bool:
     return len(runs) > MOST_FILES and changes.cumsum().max() > MOST_FILES
 
 
-def stretches(runs: Sequence[Run], shard_bytes: int) -> list[Stretch]:
+def stretches(runs: Sequence[Run], shard_bytes: int) -> list[KeyRange]:
     """The whole order, in stretches of about `shard_bytes`. Where they end does not depend on the blocks."""
     cuts = _cuts(runs, shard_bytes)
-    found = [Stretch([], low, high) for low, high in itertools.pairwise([None, *cuts, None])]
+    found = [KeyRange([], low, high) for low, high in itertools.pairwise([None, *cuts, None])]
     for file, start, stop in _reaches(runs, cuts):
         for stretch in found[start:stop]:
             stretch.files.append(file)
@@ -145,7 +145,7 @@ def _below(values: pa.Array | pa.ChunkedArray, bound: Any, unbounded: int) -> in
     return unbounded if bound is None else pc.sum(pc.less(values, pa.scalar(bound, values.type))).as_py() or 0
 
 
-def _read(file: SortedFile, stretch: Stretch, folder: Location) -> Chunk:
+def _read(file: SortedFile, stretch: KeyRange, folder: Location) -> Chunk:
     location = folder / file.name
     directory = pa.ipc.open_stream(location.read(file.directory)).read_all()
     firsts, offsets = directory["first"], [*directory["offset"].to_pylist(), file.directory]
@@ -160,7 +160,7 @@ def _read(file: SortedFile, stretch: Stretch, folder: Location) -> Chunk:
     return Chunk(file.schema, table[_below(order, stretch.low, 0) : _below(order, stretch.high, len(order))])
 
 
-def merged(stretch: Stretch, schema: Schema, how: Sorting) -> Chunk:
+def merged(stretch: KeyRange, schema: Schema, how: Sorting) -> Chunk:
     """Its rows in order, with the columns and types of `schema`."""
     chunks = each(lambda file: _read(file, stretch, how.folder), stretch.files, 32 if how.folder.remote else 1)
     table = pa.concat_tables(conformed(chunk, schema).table for chunk in chunks).combine_chunks()

@@ -26,7 +26,7 @@ def _unpickled(pickled: bytes) -> Any:
     return sending.loads(pickled)
 
 
-class Kept:
+class PerWorker:
     """A value that each worker unpickles once, so that what it has opened and checked serves its later tasks."""
 
     def __init__(self, value: Any) -> None:

@@ -15,7 +15,7 @@ from raydata_loaders.columns import sort as sorting
 from raydata_loaders.columns.arrow_types import chunk_of
 from raydata_loaders.columns.cells import Chunk
 from raydata_loaders.columns.schema import ORDER, Schema, finished, join_all
-from raydata_loaders.columns.sort import Run, SortedFile, Sorting, Stretch
+from raydata_loaders.columns.sort import KeyRange, Run, SortedFile, Sorting
 from raydata_loaders.columns.table_store import TableIndex, TableShard, alike, store_chunk
 from raydata_loaders.datasets.pipeline import Outcome, Step, keep_every_block, write_through
 from raydata_loaders.datasets.preparing import Prepared
@@ -69,11 +69,11 @@ def _run(dataset: ray.data.Dataset, step: Step, folder: Location) -> Outcome:
     return outcome
 
 
-def _merge_to_file(stretch: Stretch, shared: tuple[Schema, Sorting]) -> SortedFile:
+def _merge_to_file(stretch: KeyRange, shared: tuple[Schema, Sorting]) -> SortedFile:
     return sorting.write_sorted(sorting.merged(stretch, *shared), shared[1])
 
 
-def _merge_to_shard(folder: Location, stretch: Stretch, shared: tuple[Schema, Sorting]) -> TableShard:
+def _merge_to_shard(folder: Location, stretch: KeyRange, shared: tuple[Schema, Sorting]) -> TableShard:
     schema, how = shared
     without_order = Schema(schema.rows, tuple(field for field in schema.fields if field.name != ORDER))
     return store_chunk(folder, sorting.merged(stretch, schema, how), without_order, how.key)
@@ -82,7 +82,7 @@ def _merge_to_shard(folder: Location, stretch: Stretch, shared: tuple[Schema, So
 def _in_order(runs: list[Run], how: Sorting, folder: Location, run: Runner) -> Iterator[TableShard]:
     shared = finished(join_all(file.schema for each_run in runs for file in each_run.files)), how
 
-    def merging(task: Callable[..., Any], stretches: Sequence[Stretch]) -> Iterator[Any]:
+    def merging(task: Callable[..., Any], stretches: Sequence[KeyRange]) -> Iterator[Any]:
         return run(
             "Sorting", [Call(functools.partial(task, stretch), [str(how.folder)]) for stretch in stretches], shared
         )

@@ -13,7 +13,7 @@ from ray import cloudpickle
 from ray.data.block import BlockAccessor
 from ray.exceptions import RayTaskError
 
-from raydata_loaders.datasets.functions import Kept
+from raydata_loaders.datasets.functions import PerWorker
 from raydata_loaders.runtime.failure import Failure
 
 # It writes the files that a block becomes, and gives a note about each for the driver.
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
 class EncodeShards:
     def __init__(self, step: Step) -> None:
-        self._step = Kept(step)
+        self._step = PerWorker(step)
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         try:

@@ -15,7 +15,7 @@ from raydata_loaders.batches.rows import RowBatches, named, rows_of
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.datasets.arrow import table_of
 from raydata_loaders.datasets.executions import Draw, Executions, PendingDraw, Varies
-from raydata_loaders.datasets.functions import Kept, Makers, Origin, from_functions
+from raydata_loaders.datasets.functions import Makers, Origin, PerWorker, from_functions
 from raydata_loaders.errors import enforce_budget
 from raydata_loaders.index.cache import Arrays
 from raydata_loaders.index.gather import Gatherer
@@ -32,14 +32,14 @@ _MOST_ROWS = 1 << 16
 MakeRows = Callable[[np.ndarray, Draw], Rows]
 
 
-def _block(kept: Kept, number: int, draw: Any) -> pa.Table:
+def _block(kept: PerWorker, number: int, draw: Any) -> pa.Table:
     make, count, step, options = kept.get()
     plan = Plan(np.array([count]), np.array([step]), seed=draw.seed, shuffle=options.shuffle, run=options.run)
     places = plan.batches(draw.epoch, np.array([number]))[0]
     return table_of(named(make(places, draw), options.narrow))
 
 
-def _makers(kept: Kept, blocks: int, executions: Executions) -> Makers:
+def _makers(kept: PerWorker, blocks: int, executions: Executions) -> Makers:
     draw = PendingDraw(executions)
     return [functools.partial(_block, kept, number, draw) for number in range(blocks)]
 
@@ -53,7 +53,7 @@ def dataset_from(
     spread = count // int(2 * ray.cluster_resources().get("CPU", 1) or 1)
     step = 1 << max(1, min(_BLOCK_BYTES // max(1, row_bytes), _MOST_ROWS, spread)).bit_length() - 1
     rows = [min(step, count - start) for start in range(0, count, step)]
-    makers = functools.partial(_makers, Kept((make, count, step, options)), len(rows), Executions(options))
+    makers = functools.partial(_makers, PerWorker((make, count, step, options)), len(rows), Executions(options))
     varies = Varies.under(options, packed)
     return from_functions(name, makers, rows, varies, origin, **(options.ray_remote_args or {}))
 

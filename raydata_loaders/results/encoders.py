@@ -25,7 +25,7 @@ from raydata_loaders.files.requests import each
 from raydata_loaders.index.scanner import Call, Runner
 from raydata_loaders.index.store.folder import claim, delete_files, writing
 from raydata_loaders.index.store.manifest import fits_its_name
-from raydata_loaders.results.parts import NOTES, Part, packed_schema, write_note
+from raydata_loaders.results.parts import NOTES, ResultPart, packed_schema, write_note
 from raydata_loaders.results.tables import conformed
 
 
@@ -42,31 +42,31 @@ class Encoder(abc.ABC):
     def writing(self) -> AbstractContextManager[None]: ...
 
     @abc.abstractmethod
-    def _encode(self, part: Part, table: pa.Table, number: int | None) -> Part: ...
+    def _encode(self, part: ResultPart, table: pa.Table, number: int | None) -> ResultPart: ...
 
-    def write(self, part: Part, table: pa.Table, number: int | None = None) -> Part:
+    def write(self, part: ResultPart, table: pa.Table, number: int | None = None) -> ResultPart:
         """A part counts as finished once it has its note. With no `number`, its place is not known yet."""
         part = self._encode(part, table, number) if part.rows else part
         write_note(self.folder, part)
         return part
 
     @abc.abstractmethod
-    def read(self, part: Part) -> pa.Table: ...
+    def read(self, part: ResultPart) -> pa.Table: ...
 
     @abc.abstractmethod
-    def sound(self, parts: Sequence[Part], run: Runner) -> list[Part]:
+    def sound(self, parts: Sequence[ResultPart], run: Runner) -> list[ResultPart]:
         """Those whose files are there and whole."""
 
-    def begin(self, kept: Mapping[int, Part], count: int) -> dict[int, Part]:
+    def begin(self, kept: Mapping[int, ResultPart], count: int) -> dict[int, ResultPart]:
         """Make room for `count` parts, of which those with these numbers are there already."""
         return dict(kept)
 
     @abc.abstractmethod
-    def finish(self, parts: Sequence[Part], types: pa.Schema, run: Runner) -> int:
+    def finish(self, parts: Sequence[ResultPart], types: pa.Schema, run: Runner) -> int:
         """Give all parts these `types`, and complete the folder. Returns its bytes."""
 
 
-def _part_name(part: Part, number: int | None) -> str:
+def _part_name(part: ResultPart, number: int | None) -> str:
     return f"{NOTES}/part-0000000-{part.key}.parquet" if number is None else f"part-{number:07}-{part.key}.parquet"
 
 
@@ -88,7 +88,7 @@ class Parquet(Encoder):
     def _mark_incomplete(self) -> None:
         (self.folder / INCOMPLETE_MARK).write_bytes(b"Some parts are missing. Run prepare again to finish them.\n")
 
-    def _encode(self, part: Part, table: pa.Table, number: int | None) -> Part:
+    def _encode(self, part: ResultPart, table: pa.Table, number: int | None) -> ResultPart:
         import pyarrow.parquet as pq
 
         sink, name = pa.BufferOutputStream(), _part_name(part, number)
@@ -99,7 +99,7 @@ class Parquet(Encoder):
             raise LoaderError(f"prepare: Parquet cannot hold a column ({error}). Convert it in a step.") from None
         return replace(part, file=name, bytes=(self.folder / name).write_bytes(sink.getvalue()).size)
 
-    def read(self, part: Part) -> pa.Table:
+    def read(self, part: ResultPart) -> pa.Table:
         import pyarrow.parquet as pq
 
         location = self.folder / str(part.file)
@@ -117,16 +117,16 @@ class Parquet(Encoder):
         )
         return {name: files[name] for name in own}
 
-    def sound(self, parts: Sequence[Part], run: Runner) -> list[Part]:
+    def sound(self, parts: Sequence[ResultPart], run: Runner) -> list[ResultPart]:
         """A part is found by its key, as its number may have changed."""
         names = {(name.removesuffix(".parquet").rpartition("-")[2], size): name for name, size in self._files().items()}
         found = [replace(part, file=names.get((part.key, part.bytes))) for part in parts]
         return [part for part in found if part.file or not part.rows]
 
-    def _sweep(self, parts: Sequence[Part]) -> None:
+    def _sweep(self, parts: Sequence[ResultPart]) -> None:
         delete_files(self.folder, self._files().keys() - {part.file for part in parts})
 
-    def begin(self, kept: Mapping[int, Part], count: int) -> dict[int, Part]:
+    def begin(self, kept: Mapping[int, ResultPart], count: int) -> dict[int, ResultPart]:
         placed = {at: replace(part, file=_part_name(part, at)) if part.file else part for at, part in kept.items()}
         if len(kept) < count or self._files().keys() != {part.file for part in placed.values() if part.file}:
             self._mark_incomplete()
@@ -135,10 +135,10 @@ class Parquet(Encoder):
             each(lambda names: (self.folder / names[0]).move(self.folder / names[1]), moves, 16)
         return placed
 
-    def _retype(self, part: Part, number: int, types: pa.Schema) -> Part:
+    def _retype(self, part: ResultPart, number: int, types: pa.Schema) -> ResultPart:
         return self.write(replace(part, types=packed_schema(types)), conformed(self.read(part), types), number)
 
-    def finish(self, parts: Sequence[Part], types: pa.Schema, run: Runner) -> int:
+    def finish(self, parts: Sequence[ResultPart], types: pa.Schema, run: Runner) -> int:
         """A reader takes the types from the first part, where a column may have had only nulls."""
         parts, packed = list(parts), packed_schema(types)
         odd = [at for at, part in enumerate(parts) if part.file and part.types != packed]
@@ -170,22 +170,22 @@ class Store(Encoder):
         except BadData as bad:
             raise LoaderError(f'In the results, {bad} Or pass format="parquet".') from None
 
-    def _with_shard(self, part: Part, shard: TableShard) -> Part:
+    def _with_shard(self, part: ResultPart, shard: TableShard) -> ResultPart:
         stored = shard.written.shard
         return replace(part, file=stored.file, bytes=stored.bytes, layout=shard.schema.dump(), shard=shard)
 
-    def _stored(self, part: Part, chunk: Chunk) -> Part:
+    def _stored(self, part: ResultPart, chunk: Chunk) -> ResultPart:
         if self.key:
             key_field(chunk, self.key)
         return self._with_shard(part, store_chunk(self.folder, chunk, key=self.key))
 
-    def _encode(self, part: Part, table: pa.Table, number: int | None) -> Part:
+    def _encode(self, part: ResultPart, table: pa.Table, number: int | None) -> ResultPart:
         return self._stored(part, chunk_of(table))
 
-    def read(self, part: Part) -> pa.Table:
+    def read(self, part: ResultPart) -> pa.Table:
         return plain_table(self.folder / str(part.file), Schema.parse(part.layout))[0]
 
-    def _checked(self, part: Part) -> Part | None:
+    def _checked(self, part: ResultPart) -> ResultPart | None:
         if part.file is None:
             return part
         if not (self.folder / part.file).stat() or not fits_its_name(
@@ -197,12 +197,12 @@ class Store(Encoder):
             write_note(self.folder, checked)
         return checked
 
-    def sound(self, parts: Sequence[Part], run: Runner) -> list[Part]:
+    def sound(self, parts: Sequence[ResultPart], run: Runner) -> list[ResultPart]:
         """The manifest needs sums over all rows, so each shard is read."""
         calls = [Call(functools.partial(self._checked, part), [str(part.file)]) for part in parts]
         return [part for part in run("Checking", calls) if part]
 
-    def finish(self, parts: Sequence[Part], types: pa.Schema, run: Runner) -> int:
+    def finish(self, parts: Sequence[ResultPart], types: pa.Schema, run: Runner) -> int:
         filled = [part for part in parts if part.file]
         index = TableIndex(self.folder, self.key)
         for part, shard in zip(filled, alike([part.shard for part in filled], self.folder, run, self.key), strict=True):

@@ -18,7 +18,7 @@ from raydata_loaders.errors import Skipped
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
 from raydata_loaders.index.store.folder import delete_files
-from raydata_loaders.results.samples import Input, Samples
+from raydata_loaders.results.samples import KeyedFile, OrderedSamples
 
 NOTES = ".prepare"  # The folder with a note for each finished part. Readers of Parquet pass over it.
 
@@ -29,7 +29,7 @@ _FEWEST_PARTS = 32  # so that all actors have work
 _NOTES_AT_ONCE = 32
 
 
-class Span(NamedTuple):
+class SampleRange(NamedTuple):
     """Samples `start` to `stop` of the input with that key. They gave `rows` rows, and none for the `bad` ones."""
 
     input: str
@@ -48,10 +48,10 @@ def unpacked_schema(packed: str) -> pa.Schema:
 
 
 @dataclass(frozen=True)
-class Part:
+class ResultPart:
     """The rows of some `spans`. Once it is written, it has `types`, and a `file` unless no row was left."""
 
-    spans: Sequence[Span]
+    spans: Sequence[SampleRange]
     types: str | None = None
     file: str | None = None
     bytes: int = 0
@@ -75,7 +75,7 @@ class Part:
         return [item for span in self.spans for item in span.bad]
 
 
-def write_note(folder: Location, part: Part) -> None:
+def write_note(folder: Location, part: ResultPart) -> None:
     saved = vars(replace(part, shard=None))
     (folder / NOTES / f"{part.key}.json").write_bytes(json.dumps([saved, digest(saved)]).encode())
 
@@ -84,15 +84,15 @@ def _note_names(folder: Location) -> list[str]:
     return [name for name in (folder / NOTES).files() if name.endswith(".json")]
 
 
-def read_notes(folder: Location) -> list[Part]:
+def read_notes(folder: Location) -> list[ResultPart]:
     """A damaged one only costs its part."""
 
-    def read(name: str) -> Part | None:
+    def read(name: str) -> ResultPart | None:
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             saved, checksum = json.loads((folder / NOTES / name).read())
             if checksum == digest(saved):
-                spans = [Span(*span[:4], [Skipped(*item) for item in span[4]]) for span in saved["spans"]]  # type: ignore[call-arg]
-                return Part(**saved | {"spans": spans})
+                spans = [SampleRange(*span[:4], [Skipped(*item) for item in span[4]]) for span in saved["spans"]]  # type: ignore[call-arg]
+                return ResultPart(**saved | {"spans": spans})
         return None
 
     return [part for part in each(read, _note_names(folder), _NOTES_AT_ONCE) if part]
@@ -102,12 +102,12 @@ def delete_notes(folder: Location, kept: Collection[str]) -> None:
     delete_files(folder / NOTES, [name for name in _note_names(folder) if name.removesuffix(".json") not in kept])
 
 
-class Stretch(NamedTuple):
+class Reusable(NamedTuple):
     """The spans `first` to `last` of an earlier part. They are now the samples at the places `start` to `stop`."""
 
     start: int
     stop: int
-    part: Part
+    part: ResultPart
     first: int
     last: int
 
@@ -116,15 +116,15 @@ class Stretch(NamedTuple):
         return self.last - self.first == len(self.part.spans)
 
 
-class Inputs:
+class Planner:
     """The files of this run, end to end."""
 
-    def __init__(self, inputs: Sequence[Input]) -> None:
+    def __init__(self, inputs: Sequence[KeyedFile]) -> None:
         self._keys = [each.key for each in inputs]
         self._starts = [0, *itertools.accumulate(each.samples for each in inputs)]
         self._start_of = dict(zip(self._keys, self._starts, strict=False))
 
-    def _stretches(self, part: Part) -> Iterator[Stretch]:
+    def _remains(self, part: ResultPart) -> Iterator[Reusable]:
         """What is left of it, where files were changed or removed, or new ones came between."""
         found = None
         for at, span in enumerate(part.spans):
@@ -135,25 +135,29 @@ class Inputs:
                 continue
             if found:
                 yield found
-            found = Stretch(offset + span.start, offset + span.stop, part, at, at + 1)
+            found = Reusable(offset + span.start, offset + span.stop, part, at, at + 1)
         if found:
             yield found
 
-    def reusable(self, parts: Sequence[Part]) -> list[Stretch]:
+    def reusable(self, parts: Sequence[ResultPart]) -> list[Reusable]:
         """In order, with no sample twice."""
-        stretches = [stretch for part in parts for stretch in self._stretches(part)]
-        chosen: list[Stretch] = []
-        for stretch in sorted(stretches, key=lambda each: (each.start, -each.stop, not each.is_whole)):
-            if not chosen or stretch.start >= chosen[-1].stop:
-                chosen.append(stretch)
+        remains = [each for part in parts for each in self._remains(part)]
+        chosen: list[Reusable] = []
+        for found in sorted(remains, key=lambda each: (each.start, -each.stop, not each.is_whole)):
+            if not chosen or found.start >= chosen[-1].stop:
+                chosen.append(found)
         return chosen
 
-    def _part(self, start: int, stop: int) -> Part:
+    def _part(self, start: int, stop: int) -> ResultPart:
         files = range(bisect.bisect(self._starts, start) - 1, bisect.bisect_left(self._starts, stop))
         edges = ((self._keys[at], self._starts[at], self._starts[at + 1]) for at in files)
-        return Part([Span(key, max(start, first) - first, min(stop, end) - first) for key, first, end in edges])
+        return ResultPart(
+            [SampleRange(key, max(start, first) - first, min(stop, end) - first) for key, first, end in edges]
+        )
 
-    def plan(self, done: Sequence[tuple[int, Part]], batch_rows: int, part_rows: int) -> list[tuple[int, Part]]:
+    def plan(
+        self, done: Sequence[tuple[int, ResultPart]], batch_rows: int, part_rows: int
+    ) -> list[tuple[int, ResultPart]]:
         """All parts, each with its first place: those that are `done`, and new ones between them.
 
         New ones end where they would in an undisturbed run. The very first is one batch, which tries the steps.
@@ -170,7 +174,7 @@ class Inputs:
         return planned
 
 
-def part_rows(samples: Samples, shard_bytes: int) -> int:
+def part_rows(samples: OrderedSamples, shard_bytes: int) -> int:
     rows = samples.batch_rows
     most = shard_bytes // max(_BATCH_BYTES, rows * max(_ROW_BYTES, samples.row_bytes()))
     enough = max(_FEWEST_BATCHES, -(-samples.count // (rows * _FEWEST_PARTS)))

@@ -31,7 +31,7 @@ from raydata_loaders.transforms.draws import hashes
 _STAMPED_AT_ONCE = 1 << 16
 
 
-class Input(NamedTuple):
+class KeyedFile(NamedTuple):
     """The next `samples`, which come from one file. `key` covers all that their rows depend on."""
 
     key: str
@@ -42,7 +42,7 @@ def _even(count: int, rows: int) -> list[int]:
     return np.diff([*range(0, count, rows), count]).tolist()
 
 
-class Samples(abc.ABC):
+class OrderedSamples(abc.ABC):
     """They have places from 0 on, which differ from their ids if the loader has only some of the data."""
 
     reader: Reader | None = None  # Set if the input's columns can be kept.
@@ -54,7 +54,7 @@ class Samples(abc.ABC):
         self.batch_rows = batches.rows or -(-batches.num_samples // batches.num_batches)
 
     @abc.abstractmethod
-    def inputs(self) -> list[Input]: ...
+    def inputs(self) -> list[KeyedFile]: ...
 
     @abc.abstractmethod
     def origins(self, ids: np.ndarray) -> dict[str, pa.Array]:
@@ -115,7 +115,7 @@ def _settings(reader: Reader) -> str:
     return digest([catalog.about.recipe, reader.settings(), catalog.index.tables.get(LINKED), store, base.endpoint])
 
 
-class _OfFiles(Samples):
+class _OfFiles(OrderedSamples):
     reader: Reader
 
     def __init__(self, batches: Indexed) -> None:
@@ -143,7 +143,7 @@ class _OfFiles(Samples):
             np.add.at(sums, files, hashes(1 if stamps is None else stamps, rows))
         return sums
 
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[KeyedFile]:
         catalog, settings = self.reader.catalog, _settings(self.reader)
         checksums = catalog.index.arrays["file_checksums"].tolist()
         stamps = self._stamps().tolist()
@@ -152,7 +152,9 @@ class _OfFiles(Samples):
             name, *stat = catalog.index.file(number)
             return digest([settings, str(catalog.places.base / name), stat, checksums[number], stamps[number]])
 
-        return [Input(key(number), count) for number, count in enumerate(self._selection.per_file().tolist()) if count]
+        return [
+            KeyedFile(key(number), count) for number, count in enumerate(self._selection.per_file().tolist()) if count
+        ]
 
     def origins(self, ids: np.ndarray) -> dict[str, pa.Array]:
         return _origins(self.reader, ids)
@@ -177,18 +179,18 @@ class _OfFiles(Samples):
         return np.concatenate(ordered), list(itertools.chain.from_iterable(sizes))
 
 
-class _PackedRows(Samples):
+class _PackedRows(OrderedSamples):
     """Any document has a say in what shares a row, so all files are one input. A row lies where it begins."""
 
     def __init__(self, batches: Packed) -> None:
         super().__init__(batches)
         self._packed = batches
 
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[KeyedFile]:
         packed, catalog = self._packed, self._packed.catalog
         stream = packed.fingerprint() | {"batch_size": None}
         stats = catalog.index.arrays["stats"].tolist()
-        return [Input(digest([_settings(packed.reader), stream, str(catalog.places.base), stats]), self.count)]
+        return [KeyedFile(digest([_settings(packed.reader), stream, str(catalog.places.base), stats]), self.count)]
 
     def origins(self, ids: np.ndarray) -> dict[str, pa.Array]:
         pieces = self._packed.pieces(ids, self._packed.options.drawn_epochs(np.zeros_like(ids)))
@@ -198,7 +200,7 @@ class _PackedRows(Samples):
         return 24 * self._packed.seq_len
 
 
-class _Items(Samples):
+class _Items(OrderedSamples):
     def __init__(self, batches: ItemBatches) -> None:
         super().__init__(batches)
         self._items = batches.items
@@ -206,9 +208,9 @@ class _Items(Samples):
     def ids(self, start: int, stop: int) -> np.ndarray:
         return np.arange(start, stop) if self._items.ids is None else self._items.ids[start:stop]
 
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[KeyedFile]:
         items = self._items
-        return [Input(user_code.fingerprint_of([items.dataset, items.collate_fn, items.ids]), self.count)]
+        return [KeyedFile(user_code.fingerprint_of([items.dataset, items.collate_fn, items.ids]), self.count)]
 
     def origins(self, ids: np.ndarray) -> dict[str, pa.Array]:
         return {"file": pa.repeat("dataset", len(ids)), "row": pa.array(ids, pa.int64())}
@@ -220,7 +222,7 @@ class _Items(Samples):
         return self._items.max_tokens
 
 
-def samples_of(batches: Batches) -> Samples:
+def samples_of(batches: Batches) -> OrderedSamples:
     kinds: Sequence[tuple[type, Any]] = [(Indexed, _OfFiles), (Packed, _PackedRows), (ItemBatches, _Items)]
     for kind, samples in kinds:
         if isinstance(batches, kind):

@@ -16,7 +16,7 @@ from raydata_loaders.batches.maps import about_samples
 from raydata_loaders.batches.rows import RowBatches
 from raydata_loaders.batches.views import Padded
 from raydata_loaders.errors import LoaderError, some
-from raydata_loaders.results.samples import Samples
+from raydata_loaders.results.samples import OrderedSamples
 from raydata_loaders.transforms.padding import Values
 
 _UNFIT = (pa.ArrowException, TypeError, ValueError, OverflowError)
@@ -121,7 +121,7 @@ class Output:
             fields[name] = common
         return pa.schema(fields)
 
-    def _table(self, draft: Draft, samples: Samples, widths: dict[str, int] | None) -> pa.Table:
+    def _table(self, draft: Draft, samples: OrderedSamples, widths: dict[str, int] | None) -> pa.Table:
         """`widths` has those of earlier batches that were padded, and is None if this one is not."""
         columns = {name: values for name, values in draft.final().items() if name not in ("id", "valid")}
         arrays = {}
@@ -141,7 +141,7 @@ class Output:
         implied = {f"{name}_lengths" for name, array in arrays.items() if _is_list(array.type)}
         return pa.table({name: array for name, array in arrays.items() if name not in implied})
 
-    def rows(self, blocks: Sequence[Block], samples: Samples) -> tuple[pa.Table, np.ndarray]:
+    def rows(self, blocks: Sequence[Block], samples: OrderedSamples) -> tuple[pa.Table, np.ndarray]:
         """The valid rows in the order of their ids, and those ids."""
         tables, drafts = [], []
         types, widths = None, dict[str, int]()

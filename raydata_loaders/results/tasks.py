@@ -16,7 +16,7 @@ from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.results.encoders import Encoder
 from raydata_loaders.results.kept import Kept
-from raydata_loaders.results.parts import Part, Stretch, packed_schema
+from raydata_loaders.results.parts import ResultPart, Reusable, packed_schema
 from raydata_loaders.results.samples import samples_of
 from raydata_loaders.results.tables import Output, conformed
 from raydata_loaders.runtime.failure import Failure
@@ -31,7 +31,7 @@ def _read(start: int, stop: int, maker: BlockMaker) -> list[Block]:
     return [maker.make_of(ids, np.array(sizes))]
 
 
-def _counted(part: Part, ids: np.ndarray, written: np.ndarray, blocks: Sequence[Block]) -> Part:
+def _counted(part: ResultPart, ids: np.ndarray, written: np.ndarray, blocks: Sequence[Block]) -> ResultPart:
     """With how many of each span's `ids` are among those `written`, and which were bad."""
     firsts = ids[[0, *itertools.accumulate(span.stop - span.start for span in part.spans[:-1])]]
     rows = np.diff(written.searchsorted(firsts), append=len(written)).tolist()
@@ -39,7 +39,7 @@ def _counted(part: Part, ids: np.ndarray, written: np.ndarray, blocks: Sequence[
     for sample, item in sorted(pair for block in blocks for bad in block.bad.values() for pair in bad.items()):
         at = int(firsts.searchsorted(sample, side="right")) - 1
         spans[at] = spans[at]._replace(bad=[*spans[at].bad, item])
-    return Part(spans)
+    return ResultPart(spans)
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Writer:
         return origins | {f"{name}_" if name in origins else name: values for name, values in columns.items()}
 
     def rows(
-        self, start: int, part: Part, blocks: Sequence[Block | Failure], maker: BlockMaker
-    ) -> tuple[Part, pa.Table]:
+        self, start: int, part: ResultPart, blocks: Sequence[Block | Failure], maker: BlockMaker
+    ) -> tuple[ResultPart, pa.Table]:
         made = []
         for block in blocks:
             if isinstance(block, Failure):
@@ -82,14 +82,19 @@ class Writer:
         table = conformed(table, self.output.joined(self.types, table.schema, ids))
         return replace(_counted(part, ids, valid, made), types=packed_schema(table.schema)), table
 
-    def write(self, number: int, start: int, part: Part, blocks: Sequence[Block | Failure], maker: BlockMaker) -> Part:
+    def write(
+        self, number: int, start: int, part: ResultPart, blocks: Sequence[Block | Failure], maker: BlockMaker
+    ) -> ResultPart:
         return self.encoder.write(*self.rows(start, part, blocks, maker), number)
 
 
-def cut(encoder: Encoder, stretch: Stretch) -> Part:
+def cut(encoder: Encoder, earlier: Reusable) -> ResultPart:
     """The rows of an earlier part that still serve, as a part of their own."""
-    old = stretch.part
-    part, before = Part(old.spans[stretch.first : stretch.last], old.types), Part(old.spans[: stretch.first])
+    old = earlier.part
+    part, before = (
+        ResultPart(old.spans[earlier.first : earlier.last], old.types),
+        ResultPart(old.spans[: earlier.first]),
+    )
     return encoder.write(part, encoder.read(old).slice(before.rows, part.rows) if part.rows else None)
 
 
@@ -100,7 +105,7 @@ class Parts:
     While `trying`, only the first runs, and gives its rows back unwritten.
     """
 
-    missing: Sequence[tuple[int, int, Part]]
+    missing: Sequence[tuple[int, int, ResultPart]]
     maker: BlockMaker
     writer: Writer
     trying: bool

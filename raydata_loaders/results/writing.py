@@ -22,8 +22,8 @@ from raydata_loaders.notices import warn_of
 from raydata_loaders.options import Scope
 from raydata_loaders.results.encoders import Encoder
 from raydata_loaders.results.kept import Kept
-from raydata_loaders.results.parts import Inputs, Part, delete_notes, part_rows, read_notes, unpacked_schema
-from raydata_loaders.results.samples import Samples, samples_of
+from raydata_loaders.results.parts import Planner, ResultPart, delete_notes, part_rows, read_notes, unpacked_schema
+from raydata_loaders.results.samples import OrderedSamples, samples_of
 from raydata_loaders.results.tables import Output
 from raydata_loaders.results.tasks import Parts, Writer, cut
 from raydata_loaders.runtime.calls import progress, runner
@@ -54,7 +54,7 @@ def _refuse_input(folder: Location, maker: BlockMaker) -> None:
 
 
 @contextlib.contextmanager
-def _with_places(samples: Samples) -> Iterator[None]:
+def _with_places(samples: OrderedSamples) -> Iterator[None]:
     """An id says little about the input, so an error that is about some samples also gets their places."""
     try:
         yield
@@ -70,27 +70,25 @@ class _Run:
         self._samples = samples_of(maker.batches)
         self._writer = Writer(encoder, Output.of(maker), kept, bool(maker.maps))
         how = _how(maker, kept)
-        self._inputs = Inputs([each._replace(key=digest([how, each.key])) for each in self._samples.inputs()])
-        self._parts: dict[int, Part] = {}
+        self._planner = Planner([each._replace(key=digest([how, each.key])) for each in self._samples.inputs()])
+        self._parts: dict[int, ResultPart] = {}
         self.skipped = list(maker.batches.skipped())
         self.reused = 0
         self.computed = 0
 
-    def earlier(self) -> list[tuple[int, Part]]:
+    def earlier(self) -> list[tuple[int, ResultPart]]:
         """The finished parts that serve again, each with its first place."""
-        inputs, encoder = self._inputs, self._encoder
-        candidates = [part for part in read_notes(encoder.folder) if inputs.reusable([part])]
-        stretches = inputs.reusable(encoder.sound(candidates, self._run))
+        planner, encoder = self._planner, self._encoder
+        candidates = [part for part in read_notes(encoder.folder) if planner.reusable([part])]
+        reusable = planner.reusable(encoder.sound(candidates, self._run))
         calls = [
-            Call(functools.partial(cut, encoder, each), [str(each.part.file)])
-            for each in stretches
-            if not each.is_whole
+            Call(functools.partial(cut, encoder, each), [str(each.part.file)]) for each in reusable if not each.is_whole
         ]
         pieces = self._run("Copying", calls)
-        self.reused = sum(each.is_whole and each.part.rows > 0 for each in stretches)
-        return [(each.start, each.part if each.is_whole else next(pieces)) for each in stretches]
+        self.reused = sum(each.is_whole and each.part.rows > 0 for each in reusable)
+        return [(each.start, each.part if each.is_whole else next(pieces)) for each in reusable]
 
-    def _note(self, number: int, start: int, part: Part) -> None:
+    def _note(self, number: int, start: int, part: ResultPart) -> None:
         writer, options = self._writer, self._maker.batches.options
         self._parts[number] = part
         self.skipped += part.bad
@@ -102,10 +100,10 @@ class _Run:
         delete_notes(self._encoder.folder, {part.key for part in self._parts.values()})
         self._parts = self._encoder.begin(self._parts, count)
 
-    def compute(self, done: Sequence[tuple[int, Part]], shard_bytes: int) -> list[Part]:
+    def compute(self, done: Sequence[tuple[int, ResultPart]], shard_bytes: int) -> list[ResultPart]:
         """Where nothing serves again, the folder stays as it is until the steps have given one batch."""
         samples = self._samples
-        plan = self._inputs.plan(done, samples.batch_rows, part_rows(samples, shard_bytes))
+        plan = self._planner.plan(done, samples.batch_rows, part_rows(samples, shard_bytes))
         missing = [(number, start, part) for number, (start, part) in enumerate(plan) if part.types is None]
         for number, (start, part) in enumerate(plan):
             if part.types is not None:
@@ -132,7 +130,7 @@ class _Run:
                 work.writer, work.trying = self._writer, False
                 bar.update(made.samples)
 
-    def finish(self, parts: Sequence[Part]) -> dict[str, int]:
+    def finish(self, parts: Sequence[ResultPart]) -> dict[str, int]:
         if not (files := sum(part.rows > 0 for part in parts)):
             raise LoaderError(f'{self._encoder.folder}: no row is left. Check the data, and how the steps set "valid".')
         size = self._encoder.finish(parts, self._writer.types, self._run)
