@@ -10,6 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+import raydata_loaders as rl
+
+DENSE_ROWS = 1 << 19  # of 4 KB, so 2.1 GB
+
 
 def once(folder: Path, fill: Callable[[Path], object]) -> Path:
     if not folder.exists():
@@ -45,6 +49,22 @@ def chess_shards(folder: Path, shards: int = 16, rows: int = 8192) -> None:
         torch.save(
             {name: torch.from_numpy(values).float() for name, values in arrays.items()}, folder / f"data_{number}.pt"
         )
+
+
+def dense_rows(folder: Path, rows: int = DENSE_ROWS) -> None:
+    import torch
+
+    for number in range(16):
+        torch.save({"x": torch.rand(rows // 16, 1024)}, folder / f"data_{number}.pt")
+
+
+def dense_store(scratch: Path, shards: int) -> Path:
+    def fill(out: Path) -> None:
+        raw = once(scratch / "dense", dense_rows)
+        loader = rl.chess_loader(raw, batch_size=256, engine="inline", cache_dir=scratch / "storage-cache")
+        rl.prepare(loader, out, shard_bytes=DENSE_ROWS * 4096 // shards)
+
+    return once(scratch / f"dense-{shards}", fill)
 
 
 def sentences(folder: Path, count: int = 500_000) -> None:

@@ -1,4 +1,4 @@
-"""Long runs, many ranks, several nodes, kills, and what a loader costs the training loop."""
+"""Long runs, many ranks, several nodes and kills."""
 
 from __future__ import annotations
 
@@ -11,43 +11,15 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import ray
 
 from benchmarks.measure import isolated, private_megabytes, role
 from benchmarks.workloads import WORKLOADS, files_of
 from raydata_loaders.runtime import pacing
-
-
-def _loop(batches: Iterator[Any] | None, seconds: float) -> float:
-    """Steps a second of a loop that spends a few milliseconds of each in Python."""
-    steps, began = 0, time.perf_counter()
-    while time.perf_counter() - began < seconds:
-        if batches is not None:
-            next(batches)
-        sum(number * number for number in range(60_000))
-        steps += 1
-    return steps / (time.perf_counter() - began)
-
-
-def training_loop(folder: str, cache: str, closure_bytes: int) -> dict[str, Any]:
-    loader = WORKLOADS["bytes"].loader(folder, cache_dir=cache, normalize=not closure_bytes)
-    if closure_bytes:
-        table = np.zeros(closure_bytes, np.uint8)
-        loader = loader.map_batches(lambda batch: {"source": table[batch["source"]]})
-    batches = loader.iter_torch_batches(repeat=True)
-    next(batches)
-    fed, alone = [], []
-    for _ in range(14):  # Short turns, because the speed of a shared machine drifts.
-        fed.append(_loop(batches, 2))
-        time.sleep(0.3)
-        alone.append(_loop(None, 0.8))
-    return {"share of speed kept": sum(fed) / sum(alone), "steps a second alone": sum(alone) / len(alone)}
 
 
 def restart(name: str, folder: str, cache: str) -> dict[str, Any]:
@@ -166,8 +138,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         return {"folder": files_of(name, args.scratch, args.audio), "cache": args.scratch / f"{name}-cache"}
 
     calls: dict[str, Any] = {
-        "training loop": (training_loop, {**place("bytes"), "closure_bytes": 0}),
-        "training loop, 100 MB closure": (training_loop, {**place("bytes"), "closure_bytes": 10**8}),
         "restart, bytes": (restart, {"name": "bytes", **place("bytes")}),
         "restart, audio": (restart, {"name": "audio", **place("audio")}),
         "two nodes": (two_nodes, place("bytes")),

@@ -280,6 +280,23 @@ def audio_lhotse(folder: Path, workers: int) -> Iterator[Any]:
     return data_loader(fetch, [np.arange(len(cuts))], 16, workers)
 
 
+# Dense rows
+
+
+def dense_gather(folder: Path, batch_size: int) -> Iterator[Any]:
+    """Only the copy of random rows from one memory map, with no loader, order or tensor."""
+    rows, rng = np.asarray(np.load(folder / "rows.npy", mmap_mode="r")), np.random.default_rng()
+    return (rows.take(ids, axis=0) for ids in forever(lambda: rng.integers(0, len(rows), (256, batch_size))))
+
+
+def dense_data_loader(folder: Path, batch_size: int, workers: int) -> Iterator[Any]:
+    """One memory map, from which each row is copied once, straight into its batch."""
+    rows = np.asarray(np.load(folder / "rows.npy", mmap_mode="r"))
+    return data_loader(
+        lambda ids: torch.from_numpy(rows.take(ids, axis=0)), [np.arange(len(rows))], batch_size, workers
+    )
+
+
 # Recordings
 
 

@@ -1,4 +1,4 @@
-"""Object storage with latency, a cold disk, thousands of shards, and dense rows in the page cache."""
+"""Object storage with latency, a cold disk, and thousands of shards."""
 
 from __future__ import annotations
 
@@ -21,23 +21,15 @@ import numpy as np
 
 import raydata_loaders as rl
 from benchmarks import s3_server, storage_peers
-from benchmarks.data import once
+from benchmarks.data import DENSE_ROWS, dense_rows, dense_store, once
 from benchmarks.measure import isolated, pinned, rate
 from benchmarks.storage_peers import BATCH, ROW_BYTES
 from benchmarks.workloads import WORKLOADS, files_of
 from raydata_loaders.runtime.ray.cluster import connect
 
-_ROWS = 1 << 19  # 2.1 GB
 _SHARDS = (16, 4096, 100_000)
 _DATASETS = 32
 _UNSTAGED = {"staged_bytes": 8 << 20}  # under an eighth of the smallest data
-
-
-def _dense(rows: int, folder: Path) -> None:
-    import torch
-
-    for number in range(16):
-        torch.save({"x": torch.rand(rows // 16, ROW_BYTES // 4)}, folder / f"data_{number}.pt")
 
 
 def _tokens(folder: Path) -> None:
@@ -171,23 +163,18 @@ def _cases(args: argparse.Namespace, port: int) -> dict[str, tuple[Callable[...,
         cases |= {
             f"warm, {shards} shards, {engine}": (ours, local | {"engine": engine}) for engine in ("ray", "inline")
         }
-    for workers in (0, os.cpu_count() or 1):
-        cases[f"warm, DataLoader, {workers} workers"] = (
-            peer,
-            {"function": "mapped", "folder": args.scratch / "dense-npy", "workers": workers, **timed},
-        )
     return {label: case for label, case in cases.items() if any(part in label for part in args.only.split("|"))}
 
 
 def _make_data(args: argparse.Namespace) -> None:
     scratch, dense = args.scratch, functools.partial(rl.chess_loader, batch_size=BATCH)
-    raw = once(scratch / "dense", functools.partial(_dense, _ROWS))
-    small = once(scratch / "dense-1x", functools.partial(_dense, _ROWS // 10))
+    raw = once(scratch / "dense", dense_rows)
+    small = once(scratch / "dense-1x", functools.partial(dense_rows, rows=DENSE_ROWS // 10))
     _store(scratch, "dense", dense, raw, shard_bytes=8 << 20)
     _store(scratch, "dense-1x", dense, small, shard_bytes=8 << 20)
     _store(scratch, "dense-warm-up", dense, small / "data_0.pt")
     for shards in _SHARDS:  # outside the bucket, whose server keeps files in memory
-        _store(scratch, f"../dense-{shards}", dense, raw, shard_bytes=_ROWS * ROW_BYTES // shards)
+        dense_store(scratch, shards)
     for name in ("audio", "sentences", "bytes"):
         size = {"count": 2_000_000} if name == "sentences" else {}
         _store(

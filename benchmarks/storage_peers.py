@@ -35,9 +35,6 @@ def _shards(raw: Path) -> Iterator[np.ndarray]:
 def convert(raw: Path, scratch: Path) -> None:
     """Each peer's own format. Their shards have 64 MB, as they advise."""
 
-    def to_npy(out: Path) -> None:
-        np.save(out / "rows.npy", np.concatenate(list(_shards(raw))))
-
     def to_litdata(out: Path) -> None:
         from litdata.streaming import Cache
 
@@ -56,7 +53,6 @@ def convert(raw: Path, scratch: Path) -> None:
                     (member := tarfile.TarInfo(f"{number}-{at}.bin")).size = ROW_BYTES
                     archive.addfile(member, io.BytesIO(row.tobytes()))
 
-    once(scratch / "dense-npy", to_npy)
     for library, fill in (("litdata", to_litdata), ("webdataset", to_tars)):
         if importlib.util.find_spec(library):
             once(scratch / "bucket" / library, fill)
@@ -130,13 +126,3 @@ def webdataset(port: int, workers: int) -> Iterator[Any]:
         wds.WebDataset(urls, resampled=True, shardshuffle=False).shuffle(5000).batched(BATCH, collation_fn=_batch_of)
     )
     return iter(DataLoader(dataset, batch_size=None, num_workers=workers))
-
-
-def mapped(folder: str, workers: int) -> Iterator[Any]:
-    """One memory map, from which each row is copied once, straight into its batch."""
-    import torch
-
-    from benchmarks.peers import data_loader
-
-    rows = np.asarray(np.load(Path(folder, "rows.npy"), mmap_mode="r"))
-    return data_loader(lambda ids: torch.from_numpy(rows.take(ids, axis=0)), [np.arange(len(rows))], BATCH, workers)
