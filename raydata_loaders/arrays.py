@@ -162,12 +162,33 @@ def _bit_table(dtype: str) -> np.ndarray:
     return np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(carrier(dtype)) * _one(dtype)
 
 
+@functools.lru_cache(maxsize=8)
+def _counting(size: int, dtype: np.dtype) -> np.ndarray:
+    return np.arange(size).astype(dtype)
+
+
+def counts_within(starts: np.ndarray, size: int, longest: int) -> np.ndarray:
+    """`[size]` that counts up from 0 at each of `starts`, which ascend from 0 and are at most `longest` apart."""
+    dtype = np.min_scalar_type(longest)
+    lengths = np.append(starts[1:], size) - starts
+    out = starts.astype(dtype).repeat(lengths)
+    counting = (
+        _counting(1 << size.bit_length(), dtype)[:size] if size <= _CHECK_BYTES else np.arange(size).astype(dtype)
+    )
+    # Both terms wrap around alike, so their difference is right.
+    return np.subtract(counting, out, out=out)
+
+
 def _positions(bits: np.ndarray, width: int) -> np.ndarray:
-    firsts, dtype = np.unpackbits(bits, axis=1, count=width).view(bool), np.min_scalar_type(width)
-    firsts[:, 0] = True
-    at = np.flatnonzero(firsts)
-    begins = (at % width).astype(dtype).repeat(np.append(at[1:], firsts.size) - at).reshape(firsts.shape)
-    return np.subtract(np.arange(width, dtype=dtype), begins, out=begins)
+    """Few bits are set, so only the bytes that have one are unpacked."""
+    bits = bits.copy()
+    bits[:, 0] |= 128
+    (marked,) = (bits != 0).ravel().nonzero()
+    (found,) = np.unpackbits(bits.ravel()[marked]).view(bool).nonzero()
+    starts = marked[found >> 3] * 8 + (found & 7)
+    if spare := -width % 8:
+        starts -= starts // (width + spare) * spare
+    return counts_within(starts, len(bits) * width, width).reshape(-1, width)
 
 
 def widen(values: np.ndarray, coding: Coding) -> np.ndarray:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from raydata_loaders import buffers
-from raydata_loaders.arrays import NO_LABEL, Coding, Column, bounds, ranges
+from raydata_loaders.arrays import NO_LABEL, Coding, Column, bounds, counts_within, ranges
 from raydata_loaders.index.reader import BadRows, Read
 from raydata_loaders.kinds.tokens.reader import Tokens
 
@@ -86,10 +86,7 @@ def flattened(
         labels[row_edges[row] : row_edges[row + 1]] = 0
     for row in bad:
         ids[row_edges[row] : row_edges[row + 1]] = 0
-    # Both terms wrap around alike, so their difference is right.
-    dtype = "int16" if seq_len <= 1 << 15 else "int32"
-    positions = edges[:-1].astype(dtype).repeat(lengths)
-    np.subtract(np.arange(len(positions), dtype=np.uint32), positions, out=positions, dtype=dtype, casting="unsafe")
+    positions = counts_within(edges[:-1], int(edges[-1]), seq_len)
     firsts = firsts[bounds(sizes)]
     counts, totals = np.diff(firsts) + 1, np.diff(edges[firsts])
     shapes: list[tuple[int, ...]] = [(1, total) for total in totals.tolist()]
