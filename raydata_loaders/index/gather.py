@@ -81,17 +81,17 @@ class Fetched:
         """The values of a column whose samples differ in shape: flat, in the narrowest dtype that holds them."""
         ranges, data = self._columns[name]
         by_form = self._by_form(name)
-        itemsizes = np.empty(len(ranges.sizes), np.int64)
+        dtype = np.result_type(*{form.dtype for form, _ in by_form})
+        itemsizes, alike = np.empty(len(ranges.sizes), np.int64), np.empty(len(ranges.sizes), bool)
         for form, at in by_form:
             itemsizes[at] = np.dtype(form.dtype).itemsize
+            alike[at] = form.dtype == dtype
         edges = bounds(ranges.sizes // itemsizes)
-        out = buffers.empty([int(edges[-1])], np.result_type(*{form.dtype for form, _ in by_form}))
-        for form, at in by_form:
-            if form.dtype == out.dtype:
-                data[at].copy(ranges.sizes[at], out, edges[at] * out.itemsize)
-            else:
-                for row in at.tolist():
-                    out[edges[row] : edges[row + 1]] = data[row : row + 1].rows(ranges.sizes[row]).view(form.dtype)
+        out = buffers.empty([int(edges[-1])], dtype)
+        data[alike].copy(ranges.sizes[alike], out, edges[:-1][alike] * out.itemsize)
+        for row in np.flatnonzero(~alike).tolist():
+            stored = data[row : row + 1].rows(ranges.sizes[row])
+            out[edges[row] : edges[row + 1]] = stored.view(self._forms[ranges.forms[row]].dtype)
         self._confirm()
         return out
 
