@@ -6,11 +6,13 @@ filling them. A buffer is lent again only once every array and tensor over it is
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import math
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,10 @@ _SMALLEST = 1 << 17
 _KEPT_BYTES = 320 << 20
 _KEPT_COUNT = 32
 
+# It gives that many bytes as `[size]` uint8, or None.
+Source = Callable[[int], np.ndarray | None]
+
+_source = contextvars.ContextVar[Source | None]("source", default=None)
 _lock = threading.Lock()
 _buffers: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []  # The most recently lent is last.
 
@@ -32,11 +38,28 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+@contextlib.contextmanager
+def taken_from(source: Source | None) -> Iterator[None]:
+    """Large arrays come from `source` meanwhile, as far as it has room."""
+    token = _source.set(source)
+    try:
+        yield
+    finally:
+        _source.reset(token)
+
+
+def have_source() -> bool:
+    """Whether an array from `empty` may save a later copy."""
+    return _source.get() is not None
+
+
 def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     """As `np.empty`."""
     size = int(math.prod(shape)) * np.dtype(dtype).itemsize
     if not _SMALLEST <= size <= _KEPT_BYTES // 2:
         return np.empty(shape, dtype)
+    if (source := _source.get()) and (taken := source(size)) is not None:
+        return taken.view(dtype).reshape(shape)
     with _lock:
         for at in reversed(range(len(_buffers))):
             if size <= len(_buffers[at][0]) <= 2 * size and _buffers[at][1]() is None:

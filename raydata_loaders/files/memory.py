@@ -24,7 +24,7 @@ from raydata_loaders import buffers
 from raydata_loaders.arrays import groups, ranges
 
 _SPACE = 1 << 48
-_WIDEST = 1 << 14  # Wider items would overflow the view's size, and `memmove` is as fast for them.
+_WIDEST = 1 << 13  # A call of `memmove` for each is faster for wider ranges.
 _STEP_BYTES = 1 << 18  # A copy goes through a temporary array, which should stay in the CPU's cache.
 _ASKED_BYTES = 1 << 17
 _IOV_MAX = 1024
@@ -57,10 +57,16 @@ def view(start: int, size: int) -> memoryview:
 
 def rows(addresses: np.ndarray, width: int) -> np.ndarray:
     """The `width` bytes at each of `addresses`, as a new array `[N, width]` uint8."""
-    if 0 < width <= _WIDEST and len(addresses) * width <= _FRESH_BYTES:
+    size, indexed = len(addresses) * width, 0 < width <= _WIDEST
+    if indexed and size <= (_STEP_BYTES if buffers.have_source() else _FRESH_BYTES):
         return _items(width)[addresses - 1].view(np.uint8).reshape(-1, width)
     out = buffers.empty((len(addresses), width), np.uint8)
-    copy(addresses, np.full(len(addresses), width), out, np.arange(len(addresses)) * width)
+    if indexed:
+        step = _STEP_BYTES // width
+        for at in range(0, len(addresses), step):
+            out[at : at + step] = rows(addresses[at : at + step], width)
+    else:
+        copy(addresses, np.full(len(addresses), width), out, np.arange(len(addresses)) * width)
     return out
 
 

@@ -67,8 +67,13 @@ def workers_for(options: Options, shared: Any, ranks: int = 1) -> Workers:
 
 def workers_of(maker: BlockMaker, ranks: int) -> Workers:
     """Those that make a loader's blocks, with a pool of actors for each of its stages."""
-    if not (maker.stages and on_ray(maker.batches.options)):
-        return workers_for(maker.batches.options, maker, ranks)
-    from raydata_loaders.runtime.ray.stages import StagedWorkers
+    options = maker.batches.options
+    if not on_ray(options):
+        return Inline(maker)
+    if maker.stages:
+        from raydata_loaders.runtime.ray.stages import StagedWorkers
 
-    return StagedWorkers(maker, ranks)
+        return StagedWorkers(maker, ranks)
+    from raydata_loaders.runtime.ray.handover import LendingWorkers
+
+    return LendingWorkers(maker, options.ray_remote_args or {}, ranks, options.prefetch)

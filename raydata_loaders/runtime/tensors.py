@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,7 +19,10 @@ from raydata_loaders.batches.maps import Map
 from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.notices import warn
 
-_OWN_BYTES = 1 << 16
+_OWN_BYTES = 1 << 14  # in a batch. A copy of less costs less than making its tensor does.
+_MOST_LOANS = 8
+_MOST_IN_CHUNK = 256
+_AS_IT_IS = contextlib.nullcontext()
 _CHUNK_BYTES = 1 << 20  # Small batches are widened together, up to about this much.
 
 
@@ -39,6 +45,35 @@ def widen_tensor(values: torch.Tensor, coding: Coding) -> torch.Tensor:
     whole = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
     marks = values[:, -dtype.itemsize :].flatten().clone().view(whole)
     return (bits * marks[:, None]).view(dtype).reshape(-1, *coding.shape)
+
+
+def _needs_no_copy(stack: Stack, column: Column) -> bool:
+    """Whether it is large, final and alone in its memory. Only a block from the object store is not writable."""
+    values = column.values
+    if values.nbytes < _OWN_BYTES * len(stack.sizes) or column.coding != Coding(values.dtype.name):
+        return False
+    sharing = sum(np.may_share_memory(values, other.values) for other in stack.columns.values())
+    return values.flags.writeable and values.flags.c_contiguous and sharing == 1
+
+
+class _Loan:
+    """The columns of a block whose memory is handed out as it is.
+
+    One batch that the user keeps then holds all of the block, so once several are held, batches are copies.
+    """
+
+    _open: ClassVar[weakref.WeakSet[_Loan]] = weakref.WeakSet()
+
+    @classmethod
+    def if_allowed(cls) -> _Loan | None:
+        return cls() if len(cls._open) < _MOST_LOANS else None
+
+    def add(self, column: Column) -> Column:
+        """The same, in an array to which all its views refer."""
+        values = np.asarray(column.values.data)
+        self._open.add(self)
+        weakref.finalize(values, id, self).atexit = False  # Until then it holds this loan.
+        return replace(column, values=values)
 
 
 class Delivery:
@@ -73,31 +108,33 @@ class Delivery:
         tensors = [moved] if len(spans) == 1 else [moved[span].clone() for span in spans]
         return [tensor.reshape(shape) for tensor, shape in zip(tensors, shapes, strict=True)] if shapes else tensors
 
-    def _column(self, stack: Stack, column: Column) -> Iterator[torch.Tensor]:
+    def _column(self, stack: Stack, column: Column, own: bool) -> Iterator[torch.Tensor]:
         count, edges = len(stack.sizes), stack.edges(column).tolist()
-        step = max(1, min(256, _CHUNK_BYTES * count // max(1, column.wide_bytes)))
-        # A block that was made in this process is writable, and a large column that is final needs no second copy.
-        values, others = column.values, (other.values for other in stack.columns.values() if other is not column)
-        own = values.flags.writeable and values.nbytes >= _OWN_BYTES and column.coding == Coding(values.dtype.name)
-        own = own and values.flags.c_contiguous and len(set(map(id, stack.columns.values()))) == len(stack.columns)
-        own = own and not any(np.may_share_memory(values, other) for other in others)
+        step = _CHUNK_BYTES * count // max(1, column.wide_bytes)
+        step = _MOST_IN_CHUNK if own and not self.pin else max(1, min(_MOST_IN_CHUNK, step))
         for first in range(0, count, step):
             # These tensors may be handed out after the caller's inference mode has ended.
-            with torch.inference_mode(False):
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
                 tensors = self._tensors(column, edges[first : first + step + 1], first, own)[::-1]
             while tensors:
                 yield tensors.pop()
 
-    def _stack(self, stack: Stack) -> Iterator[dict[str, torch.Tensor]]:
-        columns = [
-            (name, iter(column.values.tolist()) if column.coding.codec == "number" else self._column(stack, column))
-            for name, column in stack.columns.items()
-        ]
-        return ({name: next(tensors) for name, tensors in columns} for _ in range(len(stack.sizes)))
+    def _stack(self, stack: Stack, loan: _Loan | None) -> Iterator[dict[str, torch.Tensor]]:
+        columns: list[Iterator[Any]] = []
+        for column in stack.columns.values():
+            if column.coding.codec == "number":
+                columns.append(iter(column.values.tolist()))
+            elif loan is not None and _needs_no_copy(stack, column):
+                columns.append(self._column(stack, loan.add(column), True))
+            else:
+                columns.append(self._column(stack, column, False))
+        named = list(zip(stack.columns, columns, strict=True))
+        return ({name: next(tensors) for name, tensors in named} for _ in range(len(stack.sizes)))
 
     def batches(self, block: Block) -> Iterator[dict[str, torch.Tensor]]:
         """It keeps no batch that it has handed out, so the next can reuse memory that is still in the CPU's cache."""
-        stacks = [self._stack(stack) for stack in block.stacks]
+        loan = _Loan.if_allowed() if self.device.type == "cpu" else None
+        stacks = [self._stack(stack, loan) for stack in block.stacks]
         return stacks[0] if len(stacks) == 1 else (next(stacks[number]) for number in block.order.tolist())
 
 

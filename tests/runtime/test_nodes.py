@@ -62,6 +62,15 @@ def test_tasks_spread_over_the_worker_nodes_spare_the_trainers_and_scan_once(clu
     assert sorted(ids(batches)) == list(range(600)) and (tmp_path / "log").read_text().count("scan") == 1
 
 
+def test_large_rows_reach_a_trainer_from_its_own_node_and_from_others(cluster, tmp_path):
+    np.savez(tmp_path / "rows.npz", x=(rows := np.random.default_rng(0).random((1024, 1024), np.float32)))
+    loader = rl.table_loader(tmp_path / "rows.npz", batch_size=64, engine="inline")
+    for remote_args in ({"resources": {"data": 0.01}}, {"num_cpus": 0}):
+        batches = list(loader.with_options(engine="ray", ray_remote_args=remote_args))
+        assert sorted(ids(batches)) == list(range(1024))
+        assert all(np.array_equal(batch["x"].add_(1), rows[batch["id"]] + 1) for batch in batches)
+
+
 def test_keys_from_the_environment_reach_other_nodes_and_no_pickle_state_checkpoint_or_log(
     cluster, tmp_path, monkeypatch, capfd
 ):

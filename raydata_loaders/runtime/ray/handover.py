@@ -1,0 +1,171 @@
+"""How blocks reach the trainer: in a segment of its own memory from tasks on its node, or else by the object store."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+from ray import cloudpickle
+
+from raydata_loaders import buffers
+from raydata_loaders.files.memory import address
+from raydata_loaders.runtime.pool import Task
+from raydata_loaders.runtime.ray.workers import RayWorkers, Try
+from raydata_loaders.runtime.segments import SEGMENT_BYTES, Segment, Ticket, count_in_use, open_segment
+
+_ALIGNMENT = 64
+_SMALLEST_BYTES = 1 << 14  # A few smaller arrays fit in the task's reply.
+_MOST_LENT = 32  # to tasks, at once
+_MOST_IN_USE = 32  # in a process. Each takes two file descriptors, and a `collate_fn` may keep any number.
+_MOST_SPARE = 4
+
+
+class _Parcel(NamedTuple):
+    """A result's pickle, and its large arrays: a slice of the segment for each, or the bytes of one that is not there.
+
+    `used` bytes of the segment were written to. If it is `kept`, the worker still has arrays in it.
+    """
+
+    pickled: bytes
+    parts: list[slice | np.ndarray]
+    used: int
+    kept: bool
+
+    @property
+    def wasteful(self) -> bool:
+        """Whether much of what the task made in the segment was no part of its result."""
+        return self.used > 1.5 * sum(part.stop - part.start for part in self.parts if isinstance(part, slice))
+
+
+class _Filling:
+    """A segment while a task fills it from the front. A task with no large array never opens it."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket = ticket
+        self._lock = threading.Lock()
+        self._given: list[weakref.ref[np.ndarray]] = []
+        self._used = 0
+
+    @functools.cached_property
+    def _memory(self) -> np.ndarray:
+        return np.frombuffer(open_segment(self._ticket) or b"", np.uint8)
+
+    def _next(self, size: int) -> slice | None:
+        with self._lock:
+            start = self._used + -self._used % _ALIGNMENT
+            if start + size > len(self._memory):
+                return None
+            self._used = start + size
+            return slice(start, start + size)
+
+    def take(self, size: int) -> np.ndarray | None:
+        """`[size]` uint8. Half of the segment stays free for arrays that are made elsewhere."""
+        if self._used + size > SEGMENT_BYTES // 2 or (span := self._next(size)) is None:
+            return None
+        given = np.frombuffer(self._memory[span].data, np.uint8)
+        self._given.append(weakref.ref(given))
+        return given
+
+    def _placed(self, buffer: pickle.PickleBuffer) -> slice | np.ndarray:
+        data = np.frombuffer(buffer.raw(), np.uint8)
+        start = address(data) - address(self._memory)
+        if 0 <= start < len(self._memory):
+            return slice(start, start + len(data))
+        if (span := self._next(len(data))) is None:
+            return data
+        self._memory[span] = data
+        return span
+
+    def pack(self, result: Any) -> tuple[bytes, list[slice | np.ndarray]]:
+        parts: list[slice | np.ndarray] = []
+
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            if memoryview(buffer).nbytes < _SMALLEST_BYTES:
+                return True
+            parts.append(self._placed(buffer))
+            return False
+
+        return cloudpickle.dumps(result, protocol=5, buffer_callback=stays_in_pickle), parts
+
+    def parcel(self, pickled: bytes, parts: list[slice | np.ndarray]) -> _Parcel:
+        """For when the result is gone. An array that is left then, as in a user's function, may be written to later."""
+        kept = any(given() is not None for given in self._given)
+        if kept:
+            parts = [self._memory[part].copy() if isinstance(part, slice) else part for part in parts]
+        return _Parcel(pickled, parts, self._used, kept)
+
+
+def _node() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
+def _run_into(ticket: Ticket, node: str, in_place: bool, task: Task, shared: Any) -> Any:
+    """`in_place`, the task makes its large arrays in the segment. Else those of its result are copied there."""
+    if node != _node():
+        return task(shared)
+    filling = _Filling(ticket)
+    with buffers.taken_from(filling.take if in_place else None):
+        packed = filling.pack(task(shared))
+    return filling.parcel(*packed)
+
+
+class LendingWorkers(RayWorkers):
+    """Each try has a segment to itself, which serves again only if the try has ended and no tensor refers to it."""
+
+    def __init__(self, shared: Any, remote_args: Mapping[str, Any], ranks: int, prefetch: int) -> None:
+        super().__init__(shared, remote_args, ranks, prefetch)
+        self._node = _node()
+        self._lent: dict[Try, Segment] = {}
+        self._returned: list[Segment] = []
+        self._in_place = True
+
+    def _segment(self) -> Segment | None:
+        if len(self._lent) >= _MOST_LENT or count_in_use() >= _MOST_IN_USE:
+            return None
+        for segment in self._returned[::-1]:
+            if not segment.in_use:
+                self._returned.remove(segment)
+                if segment.shared:
+                    return segment
+        with contextlib.suppress(OSError):
+            return Segment()
+        return None
+
+    def submit(self, task: Task, urgent: bool = False) -> Try:
+        if (segment := self._segment()) is None:
+            return super().submit(task, urgent)
+        lending = functools.partial(_run_into, segment.ticket, self._node, self._in_place, task)
+        handle = super().submit(lending, urgent)
+        self._lent[handle] = segment
+        return handle
+
+    def result(self, handle: Try) -> tuple[Any, float]:
+        segment = self._lent.pop(handle, None)
+        result, seconds = super().result(handle)
+        if segment is None:
+            return result, seconds
+        is_parcel = isinstance(result, _Parcel)
+        if not (is_parcel and result.kept):
+            self._returned = [*self._returned, segment][-_MOST_SPARE:]
+        return self._unpack(result, segment) if is_parcel else result, seconds
+
+    def _unpack(self, parcel: _Parcel, segment: Segment) -> Any:
+        self._in_place = self._in_place and not parcel.wasteful
+        contents = segment.contents()
+        parts = [contents[part] if isinstance(part, slice) else part for part in parcel.parts]
+        return pickle.loads(parcel.pickled, buffers=parts)
+
+    def cancel(self, handle: Try, force: bool = False) -> None:
+        self._lent.pop(handle, None)  # Its task may go on writing.
+        super().cancel(handle, force)
+
+    def close(self) -> None:
+        self._lent, self._returned = {}, []
+        super().close()
