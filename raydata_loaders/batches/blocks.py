@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.arrays import Column, bounds, computable, groups, narrow, widen
-from raydata_loaders.batches.drafts import Draft
+from raydata_loaders.batches.drafts import BatchDraft
 from raydata_loaders.errors import Skipped
 from raydata_loaders.files.requests import Traffic
 from raydata_loaders.options import Limits
@@ -94,7 +94,7 @@ class Block:
     cpu_seconds: float = 0.0
     first: bool = False  # in its process, so that its time includes imports and opening files
     traffic: Traffic = field(default_factory=Traffic)
-    drafts: list[Draft] = field(default_factory=list)
+    drafts: list[BatchDraft] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.order)
@@ -116,7 +116,7 @@ class Block:
         batches = [stack.arrays() for stack in self.stacks]
         return (next(batches[number]) for number in self.order.tolist())
 
-    def with_drafts(self, drafts: list[Draft]) -> Block:
+    def with_drafts(self, drafts: list[BatchDraft]) -> Block:
         return replace(self, stacks=[], drafts=drafts)
 
     def at(self, steps: slice) -> Block:
@@ -140,13 +140,13 @@ class Block:
         return replace(self, stacks=stacks, order=np.concatenate(orders), padding=padding, drafts=[])
 
 
-def _is_plain(draft: Draft) -> bool:
+def _is_plain(draft: BatchDraft) -> bool:
     """Whether it is one whole batch with no narrow column, and so can share a stack with its neighbours."""
     narrow = any(isinstance(values, Column) for values in draft.final().values())
     return len(draft.sizes) == 1 and draft.kept is None and not narrow
 
 
-def _stack(draft: Draft) -> Stack:
+def _stack(draft: BatchDraft) -> Stack:
     columns = {
         name: padded(name, values, draft.sizes, fill_of(name, draft.pad_values))
         for name, values in draft.final().items()
@@ -155,11 +155,11 @@ def _stack(draft: Draft) -> Stack:
     return stack if draft.kept is None else stack.rows(draft.kept.start, draft.kept.stop)
 
 
-def _padded_arrays(draft: Draft) -> dict[str, np.ndarray]:
+def _padded_arrays(draft: BatchDraft) -> dict[str, np.ndarray]:
     return {name: padded_batch(name, rows, fill_of(name, draft.pad_values)) for name, rows in draft.marked().items()}
 
 
-def _stacked_run(run: tuple[bool, Iterator[Draft]]) -> tuple[list[Stack], np.ndarray]:
+def _stacked_run(run: tuple[bool, Iterator[BatchDraft]]) -> tuple[list[Stack], np.ndarray]:
     plain, drafts = run
     if plain:
         return stacked(list(map(_padded_arrays, drafts)))

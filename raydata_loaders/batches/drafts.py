@@ -73,7 +73,7 @@ class Marks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft:
+class BatchDraft:
     """Batch b has `sizes[b]` rows. Only a draft of one batch may have arrays with no entry for each row."""
 
     columns: Mapping[str, Values]
@@ -84,7 +84,7 @@ class Draft:
     pad_values: Mapping[str, float] | None = None  # the option, which the maker fills in too
 
     @classmethod
-    def of(cls, batch: dict[str, np.ndarray], epochs: np.ndarray, flat_lengths: np.ndarray | None = None) -> Draft:
+    def of(cls, batch: dict[str, np.ndarray], epochs: np.ndarray, flat_lengths: np.ndarray | None = None) -> BatchDraft:
         """A finished batch."""
         valid = batch.pop("valid")
         return cls(batch, Marks(batch["id"].copy(), valid, epochs, {}, flat_lengths), np.array([len(valid)]))
@@ -93,10 +93,10 @@ class Draft:
     def ids(self) -> np.ndarray:
         return self.marks.ids
 
-    def _parts(self, edges: list[int], steps: Iterable[tuple[int, int]]) -> list[Draft]:
+    def _parts(self, edges: list[int], steps: Iterable[tuple[int, int]]) -> list[BatchDraft]:
         columns, sizes = {name: _cut(values, edges) for name, values in self.columns.items()}, np.diff(edges)[:, None]
         return [
-            Draft(
+            BatchDraft(
                 {name: parts[at] for name, parts in columns.items()},
                 self.marks.at(rows),
                 sizes[at],
@@ -106,21 +106,21 @@ class Draft:
             for at, (rows, step) in enumerate(zip(map(slice, edges, edges[1:]), steps, strict=False))
         ]
 
-    def batches(self) -> list[Draft]:
+    def batches(self) -> list[BatchDraft]:
         """A draft for each."""
         return [self] if len(self.sizes) == 1 else self._parts(bounds(self.sizes).tolist(), self.steps)
 
-    def chunks(self, most: int | None) -> list[Draft]:
+    def chunks(self, most: int | None) -> list[BatchDraft]:
         """Its one batch, in parts of up to `most` rows."""
         if most is None or len(self.ids) <= most:
             return [self]
         return self._parts([*range(0, len(self.ids), most), len(self.ids)], itertools.repeat(self.steps[0]))
 
-    def own_rows(self) -> Draft:
+    def own_rows(self) -> BatchDraft:
         """Its one batch, without the rows that other ranks get."""
         return self if self.kept is None else self._parts([self.kept.start, self.kept.stop], self.steps)[0]
 
-    def with_chunks(self, chunks: Sequence[Draft]) -> Draft:
+    def with_chunks(self, chunks: Sequence[BatchDraft]) -> BatchDraft:
         """Its batch again, from what became of its `chunks`. They have the same columns."""
         columns = concatenated([chunk.columns for chunk in chunks])
         return replace(self, columns=columns, marks=Marks.joined([chunk.marks for chunk in chunks]))

@@ -15,7 +15,7 @@ import numpy as np
 from raydata_loaders.arrays import bounds
 from raydata_loaders.batches.base import Batches
 from raydata_loaders.batches.blocks import Block, joined
-from raydata_loaders.batches.drafts import Draft
+from raydata_loaders.batches.drafts import BatchDraft
 from raydata_loaders.batches.generators import again_if_torch_arrives
 from raydata_loaders.batches.maps import Map
 from raydata_loaders.batches.planned import Planned
@@ -149,7 +149,7 @@ class BlockMaker(WithoutCaches):
             sizes = [len(batch["id"]) for batch in batches]
             by_row = np.split(np.repeat(epochs, sizes) if passes is None else passes, bounds(sizes)[1:-1])
             flat_lengths = map(self.batches.flat_lengths, (batch["id"] for batch in batches), by_row)
-            drafts = list(map(Draft.of, batches, by_row, flat_lengths))
+            drafts = list(map(BatchDraft.of, batches, by_row, flat_lengths))
         each = zip(epochs, steps.ks.tolist(), strict=True)
         pad_values = self.batches.options.pad_values
         return block.with_drafts(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.batches import generators
-from raydata_loaders.batches.drafts import Draft
+from raydata_loaders.batches.drafts import BatchDraft
 from raydata_loaders.batches.views import View, Whole
 from raydata_loaders.errors import LoaderError, StorageError, some
 from raydata_loaders.pickling import WithoutCaches
@@ -124,7 +124,7 @@ class Map(WithoutCaches):
         vars(whole)["function"] = model.function
         return whole
 
-    def apply(self, drafts: Sequence[Draft], seed: int, number: int) -> list[Draft]:
+    def apply(self, drafts: Sequence[BatchDraft], seed: int, number: int) -> list[BatchDraft]:
         """`number` is its place in the chain."""
         ours = self.ours
         if isinstance(self.view, Whole):
@@ -143,7 +143,7 @@ class Map(WithoutCaches):
     def _gpus(self) -> bool:
         return bool(self.actors and self.actors.remote_args.get("num_gpus"))
 
-    def _batch(self, batch: Draft, seed: int, *more: Any) -> Draft:
+    def _batch(self, batch: BatchDraft, seed: int, *more: Any) -> BatchDraft:
         chunks = [self._call(chunk, seed, *more) for chunk in self.view.chunks(batch, self.batch_size)]
         if len(chunks) == 1:
             return chunks[0]
@@ -156,7 +156,7 @@ class Map(WithoutCaches):
                 raise about_samples(error, chunk.ids)
         return batch.with_chunks(chunks)
 
-    def _call(self, draft: Draft, seed: int, *more: Any) -> Draft:
+    def _call(self, draft: BatchDraft, seed: int, *more: Any) -> BatchDraft:
         function, given = self.function, self.view.given(draft)
         draws = Draws(seed, draft.marks.epochs, draft.ids, dict(draft.marks.drawn))
         try:
@@ -176,5 +176,5 @@ class Map(WithoutCaches):
             raise about_samples(LoaderError(what), draft.ids) from None
 
 
-def _ids(draft: Draft) -> str:
+def _ids(draft: BatchDraft) -> str:
     return some(draft.ids.tolist())

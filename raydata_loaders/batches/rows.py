@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raydata_loaders.arrays import Column, Ragged
 from raydata_loaders.batches.blocks import Block
-from raydata_loaders.batches.drafts import Draft, Marks
+from raydata_loaders.batches.drafts import BatchDraft, Marks
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError
@@ -87,7 +87,7 @@ class RowBatches(Indexed):
         request = Request(ids, epochs, sizes, self.options.seed, Gatherer(self.catalog))
         rows, bad = rows_of(self.reader, request, self.options)
         block = self.empty_block(ids, sizes, valid, bad)
-        return block.with_drafts([Draft(named(rows, self.options.narrow), Marks(ids, valid, epochs, {}), sizes)])
+        return block.with_drafts([BatchDraft(named(rows, self.options.narrow), Marks(ids, valid, epochs, {}), sizes)])
 
     def bucketed(self, key: str, batch_size: int) -> RowBatches | None:
         """In buckets by the lengths of `key`, if the index has those. Each bucket holds many batches to mix."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.arrays import NO_LABEL
-from raydata_loaders.batches.drafts import Draft, Marks, as_numpy
+from raydata_loaders.batches.drafts import BatchDraft, Marks, as_numpy
 from raydata_loaders.errors import some
 from raydata_loaders.transforms import CutAndMask, padding
 from raydata_loaders.transforms.padding import Values
@@ -60,10 +60,10 @@ def _unlabelled(columns: dict[str, Values], marks: Marks) -> dict[str, Values]:
 class View:
     """A Dataset's NumPy format: ragged rows, and only the columns that Ray would give. Rows may change places."""
 
-    def chunks(self, batch: Draft, most: int | None) -> list[Draft]:
+    def chunks(self, batch: BatchDraft, most: int | None) -> list[BatchDraft]:
         return batch.chunks(most)
 
-    def given(self, draft: Draft) -> Any:
+    def given(self, draft: BatchDraft) -> Any:
         columns = {name: _writable(as_numpy(values)) for name, values in draft.columns.items()}
         return columns | {name: columns[name].copy() for name in ("id", "valid") if name in columns}
 
@@ -75,7 +75,7 @@ class View:
             raise ValueError(f"returned {type(result).__name__}. Return a dict of arrays")
         return {name: _result(values) for name, values in result.items()}
 
-    def _check_rows(self, name: str, values: Values, draft: Draft) -> None:
+    def _check_rows(self, name: str, values: Values, draft: BatchDraft) -> None:
         shape = values.shape if isinstance(values, np.ndarray) else (len(values),)
         if shape[:1] != draft.ids.shape:
             raise ValueError(
@@ -83,14 +83,14 @@ class View:
                 'its "valid", or prepare a Dataset as a store'
             )
 
-    def _reordered(self, draft: Draft, ids: np.ndarray) -> Draft:
+    def _reordered(self, draft: BatchDraft, ids: np.ndarray) -> BatchDraft:
         if not np.array_equal(np.sort(ids), np.sort(draft.ids)):
             raise ValueError('changed "id". It is the number of the sample, so give your own column another name')
         order = np.empty(len(ids), np.int64)
         order[np.argsort(ids, kind="stable")] = np.argsort(draft.ids, kind="stable")
         return replace(draft, marks=draft.marks.at(order))
 
-    def taken(self, result: Any, draft: Draft) -> Draft:
+    def taken(self, result: Any, draft: BatchDraft) -> BatchDraft:
         """`draft` with the result's columns. A ValueError says what the function did wrong."""
         columns = self.columns(result)
         if not columns:
@@ -121,14 +121,14 @@ class Whole(View):
 class Columns(Whole):
     """For a function of ours that only picks or renames columns, and so needs none of them widened."""
 
-    def given(self, draft: Draft) -> Any:
+    def given(self, draft: BatchDraft) -> Any:
         return dict(draft.columns)
 
 
 class Padded(View):
     """A loader's: padded arrays with `id` and `valid`. A list of rows in the result gets `<key>_lengths`."""
 
-    def chunks(self, batch: Draft, most: int | None) -> list[Draft]:
+    def chunks(self, batch: BatchDraft, most: int | None) -> list[BatchDraft]:
         by_row = all(
             np.shape(values)[:1] == batch.ids.shape
             for values in batch.columns.values()
@@ -136,7 +136,7 @@ class Padded(View):
         )
         return batch.chunks(most if by_row else None)
 
-    def given(self, draft: Draft) -> Any:
+    def given(self, draft: BatchDraft) -> Any:
         columns = super().given(replace(draft, columns=draft.final()))
         for name, values in columns.items():
             if values.dtype == object and _holds_numbers(values):
@@ -159,13 +159,13 @@ class Padded(View):
                     columns[f"{name}_lengths"] = lengths
         return columns
 
-    def _check_rows(self, name: str, values: Values, draft: Draft) -> None:
+    def _check_rows(self, name: str, values: Values, draft: BatchDraft) -> None:
         """A key that had no row for each sample, as in flattened tokens, keeps its first axis."""
         before = draft.columns.get(name)
         if not (isinstance(before, np.ndarray) and before.shape[:1] == getattr(values, "shape", ())[:1]):
             super()._check_rows(name, values, draft)
 
-    def _reordered(self, draft: Draft, ids: np.ndarray) -> Draft:
+    def _reordered(self, draft: BatchDraft, ids: np.ndarray) -> BatchDraft:
         raise ValueError('changed "id". Keep the rows in order')
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_loaders.batches.drafts import Draft, concatenated
+from raydata_loaders.batches.drafts import BatchDraft, concatenated
 from raydata_loaders.batches.views import View
 from raydata_loaders.errors import some
 from raydata_loaders.transforms.padding import Values
@@ -48,14 +48,14 @@ class Numpy(View):
 
 
 class Arrow(Numpy):
-    def given(self, draft: Draft) -> Any:
+    def given(self, draft: BatchDraft) -> Any:
         from raydata_loaders.datasets.arrow import table_of
 
         return table_of(draft.columns)
 
 
 class Pandas(Arrow):
-    def given(self, draft: Draft) -> Any:
+    def given(self, draft: BatchDraft) -> Any:
         from ray.data.block import BlockAccessor
 
         return BlockAccessor.for_block(super().given(draft)).to_pandas().copy()
@@ -64,7 +64,7 @@ class Pandas(Arrow):
 class EachRow(Arrow):
     """For `Dataset.map`."""
 
-    def given(self, draft: Draft) -> Any:
+    def given(self, draft: BatchDraft) -> Any:
         from ray.data.block import BlockAccessor
 
         return list(BlockAccessor.for_block(super().given(draft)).iter_rows(public_row_format=True))
@@ -97,8 +97,8 @@ class Collating(View):
     def __init__(self, batch_format: str | None) -> None:
         self._format = FORMATS[batch_format]()
 
-    def given(self, draft: Draft) -> Any:
+    def given(self, draft: BatchDraft) -> Any:
         return self._format.given(replace(draft, columns=draft.marked()))
 
-    def taken(self, result: Any, draft: Draft) -> Draft:
+    def taken(self, result: Any, draft: BatchDraft) -> BatchDraft:
         return replace(draft, columns={"batch": result})

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from raydata_loaders.arrays import Ragged, bounds
 from raydata_loaders.batches.blocks import Block
-from raydata_loaders.batches.drafts import Draft, as_numpy
+from raydata_loaders.batches.drafts import BatchDraft, as_numpy
 from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.batches.maps import about_samples
 from raydata_loaders.batches.rows import RowBatches
@@ -121,7 +121,7 @@ class Output:
             fields[name] = common
         return pa.schema(fields)
 
-    def _table(self, draft: Draft, samples: OrderedSamples, widths: dict[str, int] | None) -> pa.Table:
+    def _table(self, draft: BatchDraft, samples: OrderedSamples, widths: dict[str, int] | None) -> pa.Table:
         """`widths` has those of earlier batches that were padded, and is None if this one is not."""
         columns = {name: values for name, values in draft.final().items() if name not in ("id", "valid")}
         arrays = {}
