@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from typing import Any
 
@@ -65,6 +66,19 @@ def find_world_size(group: Group | None) -> int:
     if not group and size.isdigit() and "RANK" not in os.environ and _from_library() is None:
         return whole("WORLD_SIZE", int(size))
     return find_rank(None, None, group)[1]
+
+
+def count_local_ranks() -> int:
+    """Those on this machine. Lightning's launcher tells only the world size, so there the machine's GPUs bound it."""
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+        if os.environ.get(name, "").isdigit():
+            return max(1, int(os.environ[name]))
+    size = os.environ.get("WORLD_SIZE", "")
+    if "LOCAL_RANK" in os.environ and size.isdigit():
+        cuda = sys.modules.get("torch.cuda")
+        return max(1, min(int(size), (cuda and cuda.device_count()) or int(size)))
+    on_first_node = re.match(r"\d+", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))  # as in "4(x2),3"
+    return max(1, int(on_first_node[0])) if on_first_node else 1
 
 
 def refuse_dataloader_worker() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import random
 import secrets
@@ -22,6 +23,7 @@ from typing import Any
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.private import own_temporary_folder
+from raydata_loaders.runtime import launch
 from raydata_loaders.runtime.ray import internals
 
 _EMBEDDED = {
@@ -38,6 +40,7 @@ _connecting = threading.Lock()
 _probed: set[tuple[str, str]] = set()
 _LONGEST_TMPDIR = 36  # A socket's path has 107 bytes at most, and Ray's own part takes the rest.
 _embedded_session: str | None = None
+_ranks_at_start = 1
 _forked = False
 _holders: weakref.WeakSet[Any] = weakref.WeakSet()
 _kept: list[Any] = []
@@ -187,14 +190,26 @@ def _private_tmpdir() -> str:
     return own_temporary_folder(path, "RAY_TMPDIR").path
 
 
+def _share_of_cores() -> int:
+    """The ranks on a machine each start their own Ray. A launcher may have bound each to cores of its own."""
+    cores = own = internals.machine_cpus()
+    with contextlib.suppress(AttributeError, OSError):
+        own = len(os.sched_getaffinity(0))
+        cores = min(cores, len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid())))
+    return max(1, min(own, cores // launch.count_local_ranks()))
+
+
+def most_cpus() -> float:
+    """How many this process should keep busy. Lightning's first rank starts its Ray before there are other ranks."""
+    return _share_of_cores() if embedded() and launch.count_local_ranks() > _ranks_at_start else math.inf
+
+
 def _start_embedded() -> None:
-    global _embedded_session
+    global _embedded_session, _ranks_at_start
     import ray
 
     _make_token()
-    # Under torchrun each rank starts its own, so they share out the cores.
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    cpus = max(1, (os.cpu_count() or 1) // ranks) if ranks > 1 else None
+    internals.require_tokens()
     with (
         _environment(_EMBEDDED | {"RAY_TMPDIR": _private_tmpdir()}),
         internals.on_loopback(),
@@ -203,8 +218,9 @@ def _start_embedded() -> None:
     ):
         if not left_out:
             warnings.warn("This Ray version's dashboard process may ask for cloud metadata.", stacklevel=1)
-        ray.init("local", num_cpus=cpus, include_dashboard=False, configure_logging=False)
+        ray.init("local", num_cpus=_share_of_cores(), include_dashboard=False, configure_logging=False)
     _embedded_session = session()
+    _ranks_at_start = launch.count_local_ranks()
     internals.without_train_cleaner(embedded)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -72,6 +73,27 @@ def without_uv_upload() -> contextlib.AbstractContextManager[bool]:
     return _replaced("ray._private.ray_constants", None, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
 
 
+def machine_cpus() -> int:
+    """The CPUs that Ray would offer here, which heeds a container's limit. Fallback: all that the machine has."""
+    utils = _holder("ray._private.utils", None, "get_num_cpus")
+    return int(utils.get_num_cpus(override_docker_cpu_warning=True)) if utils else os.cpu_count() or 1
+
+
+def require_tokens() -> None:
+    """Before 2.59 Ray asks for tokens only with RAY_AUTH_MODE, which it may have read already.
+
+    Fallback: the variable alone.
+    """
+    raylet = _holder("ray._raylet", None, "get_authentication_mode", "AuthenticationMode", "Config")
+    if "RAY_AUTH_MODE" in os.environ or (
+        raylet and raylet.get_authentication_mode() == raylet.AuthenticationMode.TOKEN
+    ):
+        return
+    os.environ["RAY_AUTH_MODE"] = "token"  # For good, since Ray reads it again when it connects.
+    if raylet:
+        raylet.Config.initialize("")
+
+
 def started_cluster() -> str | None:
     """The address that `ray start` left on this machine. `ray.init` would hang on it if it is stale.
 
@@ -82,6 +104,22 @@ def started_cluster() -> str | None:
     except ImportError:
         return None
     return read_ray_address() or None
+
+
+def actors_outside_groups() -> list[tuple[str, dict[str, float]]]:
+    """The node of each living actor that is in no placement group, and what it reserves. The public way to ask needs
+    the dashboard.
+
+    Fallback: none, so their CPUs are taken for those of other tasks, which are waited for much longer.
+    """
+    try:
+        from ray._private.state import state
+        from ray.core.generated.gcs_pb2 import ActorTableData
+
+        actors = map(ActorTableData.FromString, state._connect_and_get_accessor().get_actor_table(None, "ALIVE"))
+        return [(each.node_id.hex(), dict(each.required_resources)) for each in actors if not each.placement_group_id]
+    except (ImportError, AttributeError, TypeError):
+        return []
 
 
 def _job_entry(name: str) -> str:
