@@ -19,7 +19,7 @@ from raydata_loaders.keys import withheld
 
 T = TypeVar("T")
 
-_REMOTE_ARGS = ("num_cpus", "num_gpus", "memory", "resources", "label_selector", "runtime_env")
+_REMOTE_ARGS = ("num_cpus", "num_gpus", "memory", "resources", "label_selector", "runtime_env", "enable_task_events")
 
 
 def whole(name: str, value: Any, least: int | None = 1) -> int:

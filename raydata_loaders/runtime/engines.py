@@ -35,6 +35,9 @@ class Inline:
     def finished(self, handles: Sequence[Task], timeout: float) -> Task:
         return handles[0]
 
+    def count_finished(self, handles: Sequence[Task]) -> int:
+        return len(handles)
+
     def result(self, handle: Task) -> tuple[Any, float]:
         return handle(self._shared), 0.0
 

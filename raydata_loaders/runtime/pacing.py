@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.errors import Outage, StorageError
 from raydata_loaders.plan.ranks import Schedule
 from raydata_loaders.runtime.failure import Failure
-from raydata_loaders.runtime.pool import Room, Task
+from raydata_loaders.runtime.pool import Plain, Room, Task
 
 
 class Aim(NamedTuple):
@@ -131,7 +130,7 @@ class Pacer:
         return min(start + steps, self._horizon(done))
 
     def task(self, start: int, stop: int) -> Task:
-        return functools.partial(_run_steps, self._schedule, start, stop)
+        return Plain(_run_steps, self._schedule, start, stop)
 
     def files(self, start: int, stop: int) -> Sequence[str]:
         batches = self._maker.batches

@@ -6,6 +6,7 @@ The pool has no thread. It submits when its caller asks for a result, and is idl
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 import time
 import warnings
@@ -29,8 +30,12 @@ _MOST_TRIES = 3
 Task = Callable[[Any], Any]
 
 
+class Plain(functools.partial[Any]):
+    """A task with none of the user's objects in it, which the standard pickle carries, at less cost."""
+
+
 class Room(NamedTuple):
-    """How many tasks can run at once, how many may be in flight, and the bytes that their results may take."""
+    """How many tasks should run at once, how many may be in flight, and the bytes that their results may take."""
 
     parallel: int
     tasks: int
@@ -83,6 +88,8 @@ class Workers(Protocol):
     def finished(self, handles: Sequence[Any], timeout: float) -> Any | None:
         """One of `handles` that has a result or has crashed."""
 
+    def count_finished(self, handles: Sequence[Any]) -> int: ...
+
     def result(self, handle: Any) -> tuple[Any, float]:
         """What the task returned and the seconds that it took. Raises what it raised, or `Crash`."""
 
@@ -130,10 +137,21 @@ class Followed:
 
 
 class Pool:
+    """`narrow` takes a trainer's part of the room. `waiting` is told each second for how long a result has not come."""
+
     def __init__(
-        self, workers: Workers, work: Work, clock: Callable[[], float] = time.monotonic, start: int = 0
+        self,
+        workers: Workers,
+        work: Work,
+        clock: Callable[[], float] = time.monotonic,
+        start: int = 0,
+        narrow: Callable[[Room], Room] | None = None,
+        waiting: Callable[[float], None] | None = None,
     ) -> None:
         self._workers, self._work, self._clock = workers, work, clock
+        self._narrow = narrow
+        self._waiting = waiting
+        self._depth = 0  # the flights after the last top-up
         self._flights: deque[_Flight] = deque()
         self._done = start
         self._slowest: float | None = None
@@ -143,7 +161,8 @@ class Pool:
         return self
 
     def __next__(self) -> Any:
-        self.top_up()
+        if not (self._narrow and self._flights):  # A stream tops up after each result.
+            self.top_up()
         while self._flights:
             flight, began = self._flights[0], self._clock()
             handle = self._wait(flight, began)
@@ -180,14 +199,26 @@ class Pool:
             self._workers.cancel(flight.witness)
 
     def top_up(self) -> None:
-        """Submit what is due. Call it once a result has told the work how large tasks should be."""
+        """Submit what is due. Call it once a result has told the work how large tasks should be.
+
+        For a trainer, the flights grow in number only while few are unfinished. An autoscaler adds a CPU for each task
+        that it sees in a queue.
+        """
         room = self._workers.room()
+        if self._narrow:
+            room = self._narrow(room)
+        most = max(self._depth, room.parallel) if self._narrow else room.tasks
         while len(self._flights) < room.tasks:
             start = self._flights[-1].stop if self._flights else self._done
             stop = self._work.stop(start, self._done, room)
             if stop == start:
                 break
+            if len(self._flights) >= most:
+                most = room.parallel + self._workers.count_finished([flight.tries[0] for flight in self._flights])
+                if len(self._flights) >= most:
+                    break
             self._flights.append(_Flight(start, stop, [self._submit(start, stop)]))
+        self._depth = len(self._flights)
         for flight in itertools.islice(self._flights, 2):
             self._workers.pull(flight.tries[0])
 
@@ -205,6 +236,8 @@ class Pool:
         since, warned = began, 0
         while (handle := self._workers.finished(flight.tries, 1)) is None:
             now = self._clock()
+            if self._waiting:
+                self._waiting(now - began)
             stall = self._workers.stalled(now - began)
             if stall is Stall.RESUBMIT:
                 self._resubmit()
@@ -231,7 +264,7 @@ class Pool:
         warnings.warn(
             f"A data task is {waited:.0f} s late, reading {some(self._work.files(flight.start, flight.stop))}. "
             + ("It is tried again on another worker." if again else "So are its other tries.")
-            + " Look for a hung mount, or a wait in your own code.",
+            + " Look for a hung mount, a wait in your own code, or other tasks that hold every CPU.",
             stacklevel=1,
         )
         if again:

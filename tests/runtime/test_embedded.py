@@ -30,6 +30,7 @@ QUIET = """
     loader = rl.byte_loader(sys.argv[1], 16, 4)
     for _ in range(8):
         assert len(list(loader)) == 7
+    assert ray._raylet.get_authentication_mode() == ray._raylet.AuthenticationMode.TOKEN
     assert "ray.data" not in sys.modules  # so none of its settings reach the stream, and none is changed
     assert snapshot() == before, [(a == b, str(b)[:200]) for a, b in zip(snapshot(), before)]
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -111,14 +112,18 @@ def test_a_ray_client_address_is_refused_with_the_way_out(tmp_path):
     assert "ray job submit" in processes.run(command, cwd=inputs.byte_files(tmp_path), env=env, check=False)[1]
 
 
-def test_a_rank_that_starts_its_own_ray_uses_all_of_it():
+def test_a_rank_uses_all_of_its_own_ray_unless_other_ranks_were_launched_after_that_started():
     code = """
         import os, ray
+        from raydata_loaders.runtime.ray import internals
         from raydata_loaders.runtime.ray.workers import RayWorkers
-        os.cpu_count = lambda: 4
-        print(RayWorkers(None, {}, ranks=2, prefetch=2).room().parallel, ray.cluster_resources()["CPU"])
+        internals.machine_cpus = lambda: 4
+        os.sched_getaffinity = lambda process: set(range(4))
+        print(RayWorkers(None, {}, ranks=2, prefetch=2).room()[:2], ray.cluster_resources()["CPU"])
+        os.environ["LOCAL_WORLD_SIZE"] = "4"
+        print(RayWorkers(None, {}, ranks=4, prefetch=2).room()[:2])
     """
-    assert processes.run(processes.python(code), env={"LOCAL_WORLD_SIZE": "2"})[1].split() == ["2", "2.0"]
+    assert processes.run(processes.python(code), env={"LOCAL_WORLD_SIZE": "2"})[1] == "(2, 6) 2.0\n(1, 2)\n"
 
 
 def test_ctrl_c_leaves_no_process_and_no_shared_memory(tmp_path):

@@ -66,6 +66,9 @@ class Fake:
         self.now = max(self.now, min(first.ends, self.now + timeout))
         return first if first.ends <= self.now else None
 
+    def count_finished(self, handles):
+        return sum(handle.ends <= self.now for handle in handles)
+
     def result(self, handle):
         handle.open = False
         if handle.crash:

@@ -17,9 +17,9 @@ from raydata_loaders.batches.maps import Actors
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Crash
-from raydata_loaders.runtime.ray import capacity
+from raydata_loaders.runtime.ray import nodes
 from raydata_loaders.runtime.ray.actor import ModelStage
-from raydata_loaders.runtime.ray.task import explained
+from raydata_loaders.runtime.ray.task import OPTIONS, explained
 
 DEPTH = 2  # An actor's next block travels to it while it works on one.
 _MOST_FAILED_STARTS = 3  # in a row, for each actor
@@ -85,9 +85,9 @@ class Crew:
 
     def add(self, reserves_cpus: bool) -> None:
         cpus = self._actors.cpus if reserves_cpus else 0
-        options = {"scheduling_strategy": "SPREAD", **self._actors.remote_args, "num_cpus": cpus, **_FIXED}
+        options = {**OPTIONS, **self._actors.remote_args, "num_cpus": cpus, **_FIXED}
         try:
-            patience = _STARVED_SECONDS if capacity.held(capacity.demand(options)) else _STARVED_SECONDS_IF_FREE
+            patience = _STARVED_SECONDS if nodes.held(nodes.demand(options)) else _STARVED_SECONDS_IF_FREE
             hand = Hand(_model_stage.options(**options).remote(), reserves_cpus, patience)
         except (TypeError, ValueError) as error:
             return self._cannot_start(error)

@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 
 from raydata_loaders.batches.maps import Actors
 from raydata_loaders.runtime.failure import Failure
-from raydata_loaders.runtime.ray import capacity
+from raydata_loaders.runtime.ray import nodes
 from raydata_loaders.runtime.ray.crew import Call, Crew
 from raydata_loaders.runtime.ray.task import explained
 
@@ -136,7 +136,7 @@ class PoolKeeper:
         crew, cpus = self._crew, self._actors.cpus
         if crew.hands or crew.failure or crew.model is None or self._ended:
             return
-        free = capacity.unreserved_cpus()
+        free = nodes.unreserved_cpus()
         fitting = min(sum(each // cpus for each in free), (sum(free) - self._spare) // cpus) if cpus else math.inf
         awaits_node = self._awaits_node()
         for number in range(self._actors.initial_size):
@@ -144,7 +144,7 @@ class PoolKeeper:
                 crew.add(reserves_cpus=number < fitting or awaits_node)
 
     def _awaits_node(self) -> bool:
-        return bool(capacity.missing(capacity.demand(self._actors.remote_args)))
+        return bool(nodes.missing(nodes.demand(self._actors.remote_args)))
 
     async def _tend(self) -> None:
         while not self._ended:
@@ -169,7 +169,7 @@ class PoolKeeper:
             unreserved = sum(not hand.reserves_cpus for hand in hands) * cpus
             free = ray.available_resources().get("CPU", 0) - unreserved - self._spare
             most = min(most, len(hands) + free // cpus)
-        elif most == math.inf and not capacity.demand(self._actors.remote_args):
+        elif most == math.inf and not nodes.demand(self._actors.remote_args):
             most = ray.cluster_resources().get("CPU", 1)  # Nothing else would stop it.
         for _ in range(int(min(most, 2 * len(hands))) - len(hands)):
             self._crew.add(reserves_cpus=True)
@@ -195,6 +195,6 @@ class PoolKeeper:
         waiting = [hand for hand in crew.hands if hand.reserves_cpus and not hand.placed]
         for hand in waiting[: max(0, lacking)]:
             if cpus and hand.starved and not self._awaits_node():
-                nodes = sum(node["Alive"] for node in ray.nodes())
-                if ray.available_resources().get("CPU", 0) < cpus * nodes:
+                alive = sum(node["Alive"] for node in ray.nodes())
+                if ray.available_resources().get("CPU", 0) < cpus * alive:
                     crew.replace(hand, reserves_cpus=False)

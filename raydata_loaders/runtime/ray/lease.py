@@ -12,16 +12,15 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
 from raydata_loaders.batches.maps import Actors, Map
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.notices import warn
-from raydata_loaders.runtime.ray import capacity, cluster
+from raydata_loaders.runtime.ray import cluster, nodes
 from raydata_loaders.runtime.ray.keeper import PoolKeeper, Status
 from raydata_loaders.runtime.ray.naming import pool_name
 from raydata_loaders.runtime.ray.shipping import packed
-from raydata_loaders.runtime.ray.slot import NAMESPACE
+from raydata_loaders.runtime.ray.slot import NAMESPACE, on_this_node
 
 _JOIN_SECONDS = 120
 _ASK_SECONDS = 0.5
@@ -80,8 +79,9 @@ class Lease:
                 get_if_exists=True,
                 lifetime="detached",
                 num_cpus=0,
+                enable_task_events=False,
                 max_concurrency=1_000_000,
-                scheduling_strategy=OnNode(ray.get_runtime_context().get_node_id(), soft=True),
+                scheduling_strategy=on_this_node(),
             ).remote(self._stage.name, self._actors, self._spare)
             self._user = uuid.uuid4().hex
             self._held = self.keeper.hold.remote(self._user)
@@ -130,7 +130,7 @@ class Lease:
 
     def _check_nodes(self) -> None:
         """A cluster may be about to get such a node. The embedded Ray never is."""
-        if lacking := capacity.missing(capacity.demand(self._actors.remote_args)):
+        if lacking := nodes.missing(nodes.demand(self._actors.remote_args)):
             problem = f"Each actor of {self._stage.name} needs {_listed(lacking)}, which no node has."
             if cluster.embedded():
                 raise LoaderError(f'{problem} Ask map_batches for less, or pass engine="inline".')
@@ -138,10 +138,10 @@ class Lease:
 
     def _awaited(self) -> str:
         args = self._actors.remote_args
-        asked = capacity.demand(args)
-        if lacking := capacity.missing(asked):
+        asked = nodes.demand(args)
+        if lacking := nodes.missing(asked):
             what = f"{_listed(lacking)}, which no node has"
-        elif held := capacity.held(asked):
+        elif held := nodes.held(asked):
             what = f"{_listed(held)}, of which trainers or other actors hold too much"
         else:
             what = f"a node with room for {dict(args) or 'it'}"

@@ -16,6 +16,7 @@ from raydata_loaders.runtime.ray import sending
 from raydata_loaders.runtime.ray.slot import open_slot
 
 _SHARED_BYTES = 1 << 20  # A copy of anything smaller for each rank costs less than finding the other ranks' copy.
+_CARRIED_BYTES = 32 << 10  # Sending less with every task costs less than getting it from the object store.
 _PATIENCE_SECONDS = 20
 
 
@@ -49,6 +50,11 @@ class Shipment:
         self.ref: Any = self._find(pickled) if ranks > 1 and len(pickled) >= _SHARED_BYTES else None
         self.borrowed = self.ref is not None
         self.ref = self.ref or ray.put(pickled)
+        self._carried = pickled.tobytes() if len(pickled) < _CARRIED_BYTES else None
+
+    def arguments(self) -> tuple[bytes, Any]:
+        """The first two of a task. Ray passes bytes on with no encoding."""
+        return self.key.encode(), self._carried or self.ref
 
     def _find(self, pickled: np.ndarray) -> Any | None:
         """The first rank to come puts it, and the others wait for that."""

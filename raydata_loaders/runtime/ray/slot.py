@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 NAMESPACE = "raydata_loaders"
 
@@ -26,16 +27,14 @@ class _Slot:
         return self._value
 
 
+def on_this_node() -> NodeAffinitySchedulingStrategy:
+    """For an actor that reserves nothing. Ray would put it on any node, which an autoscaler then cannot remove."""
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+
+
 def open_slot(name: str) -> Any:
     """The actor of that name, made if need be. It ends when the process that made it drops this handle."""
     actor: Any = ray.remote(_Slot)
     return actor.options(
-        name=name, namespace=NAMESPACE, get_if_exists=True, num_cpus=0, scheduling_strategy="DEFAULT"
+        name=name, namespace=NAMESPACE, get_if_exists=True, num_cpus=0, scheduling_strategy=on_this_node()
     ).remote()
-
-
-def find_slot(name: str) -> Any | None:
-    try:
-        return ray.get_actor(name, NAMESPACE)
-    except ValueError:
-        return None

@@ -101,9 +101,9 @@ class StagedWorkers(RayWorkers):
         for stage in self._stages:
             calls.append(stage.call(calls[-1:] or [blocks, read], urgent))
         if not isinstance(task, Followed):
-            return _StagedTry(calls[-1], read=read, calls=calls)
+            return _StagedTry(calls[-1], urgent, read=read, calls=calls)
         last = self._start(functools.partial(_follow, task.then), urgent, calls[-1])
-        return _StagedTry(last, read=read, calls=[*calls, last], followed=True)
+        return _StagedTry(last, urgent, read=read, calls=[*calls, last], followed=True)
 
     def finished(self, handles: Sequence[Try], timeout: float) -> Try | None:
         began = time.monotonic()
@@ -144,6 +144,7 @@ class StagedWorkers(RayWorkers):
         for call in reversed(handle.calls):
             ray.cancel(call, recursive=False)  # What a keeper starts during a call is not that call's alone.
         ray.cancel(handle.read, force=force)
+        self._note_cancelled(handle, force)
 
     def stalled(self, waited: float) -> Stall:
         reads = [handle.read for handle in self._awaited if isinstance(handle, _StagedTry)]

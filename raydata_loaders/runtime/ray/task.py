@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import pickle
 import signal
-import threading
 import time
 import traceback
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,39 +18,26 @@ from raydata_loaders.files.outages import waiting_at_most
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Crash
 from raydata_loaders.runtime.ray import sending
-from raydata_loaders.runtime.ray.slot import find_slot
 
-HEARTBEAT = "heartbeat"
-_BEAT_SECONDS = 2
+# An event for each task would be work for the head node. Naming a strategy keeps tasks out of the trainer's placement
+# group, and this one fills few nodes, so that an autoscaler can remove the others.
+OPTIONS = {"enable_task_events": False, "scheduling_strategy": "DEFAULT"}
 _IMPORT_SECONDS = 0.1
 _KEPT = 4
 _OUTAGE_SECONDS = 6  # The pool waits for the rest: it can tell the user, and takes no task for hung meanwhile.
 
-_unpickled: dict[str, Any] = {}  # The most recently used is last.
+_unpickled: dict[bytes, Any] = {}  # The most recently used is last.
 
 
-def _shared(key: str, pickled: np.ndarray) -> Any:
-    _unpickled[key] = _unpickled.pop(key) if key in _unpickled else sending.loads(pickled.data)
+def _shared(key: bytes, pickled: np.ndarray | bytes) -> Any:
+    _unpickled[key] = (
+        _unpickled.pop(key)
+        if key in _unpickled
+        else sending.loads(pickled if isinstance(pickled, bytes) else pickled.data)
+    )
     if len(_unpickled) > _KEPT:
         del _unpickled[next(iter(_unpickled))]
     return _unpickled[key]
-
-
-@contextlib.contextmanager
-def _beating() -> Iterator[None]:
-    """A slow task tells any rank that is waiting for a CPU that data tasks hold them, and so will give them back."""
-    ended = threading.Event()
-
-    def beat() -> None:
-        while not ended.wait(_BEAT_SECONDS):
-            if slot := find_slot(HEARTBEAT):
-                slot.set.remote(uuid.uuid4().hex)
-
-    threading.Thread(target=beat, daemon=True).start()
-    try:
-        yield
-    finally:
-        ended.set()
 
 
 @contextlib.contextmanager
@@ -66,7 +51,9 @@ def _interruptible_outside_imports() -> Iterator[None]:
         before.setdefault(signal.SIGALRM, signal.signal(signal.SIGALRM, interrupt))
         signal.setitimer(signal.ITIMER_REAL, _IMPORT_SECONDS)
 
-    before[signal.SIGINT] = signal.signal(signal.SIGINT, interrupt) or signal.default_int_handler
+    # A worker of a background job ignores the signal. Ray calls whatever handler it finds, and fails on that one.
+    usual = signal.signal(signal.SIGINT, interrupt)
+    before[signal.SIGINT] = usual if callable(usual) else signal.default_int_handler
     try:
         yield
     finally:
@@ -76,11 +63,11 @@ def _interruptible_outside_imports() -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def load_data(key: str, pickled: np.ndarray, task: bytes, *more: Any) -> tuple[Any, float]:
+def load_data(key: bytes, pickled: np.ndarray | bytes, task: bytes, *more: Any) -> tuple[Any, float]:
     """The task's result or `Failure`, and its seconds. Ray's dashboard shows this function's name."""
     began = time.perf_counter()
     try:
-        with _interruptible_outside_imports(), _beating(), waiting_at_most(_OUTAGE_SECONDS):
+        with _interruptible_outside_imports(), waiting_at_most(_OUTAGE_SECONDS):
             shared = _shared(key, pickled)  # First, as it brings the sender's import path.
             result = pickle.loads(task)(shared, *more)
     except Exception as error:

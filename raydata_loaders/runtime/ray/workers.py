@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +12,19 @@ from ray import cloudpickle
 from ray.exceptions import RayError
 
 from raydata_loaders.runtime.failure import Failure
-from raydata_loaders.runtime.pool import Crash, Room, Stall, Task
+from raydata_loaders.runtime.pool import Crash, Plain, Room, Stall, Task
 from raydata_loaders.runtime.ray import cluster
 from raydata_loaders.runtime.ray.capacity import Capacity
 from raydata_loaders.runtime.ray.shipping import Shipment
-from raydata_loaders.runtime.ray.task import explained, load_data
+from raydata_loaders.runtime.ray.task import OPTIONS, explained, load_data
 
-# The pool retries. A strategy of their own keeps tasks out of the trainer's placement group.
-_load_data = ray.remote(max_retries=0, scheduling_strategy="SPREAD")(load_data)
+_load_data = ray.remote(max_retries=0, **OPTIONS)(load_data)  # The pool retries.
 
 
 @dataclass(eq=False)
 class Try:
     ref: Any
+    urgent: bool = False
     pulling: Any = None
 
 
@@ -34,6 +35,7 @@ class RayWorkers:
         self._ranks = 1 if cluster.embedded() else ranks
         self._shipment = Shipment(shared, self._ranks)
         self._capacity = Capacity(remote_args, self._ranks, prefetch)
+        self._remotes: dict[tuple[float, int], Any] = {}
 
     def room(self) -> Room:
         return self._capacity.room()
@@ -44,14 +46,28 @@ class RayWorkers:
     def reserve(self, share: float) -> None:
         self._capacity.share = share
 
-    def _start(self, task: Task, urgent: bool, *awaited: Any, **options: Any) -> Any:
+    def _remote(self, urgent: bool, num_returns: int) -> Any:
+        """Ray checks options slowly, so each set of them is kept."""
+        args = self._capacity.remote_args(urgent)
+        key = args["num_cpus"], num_returns
+        if key not in self._remotes:
+            # Tasks that reserve no CPU never fill a node, and would all run on one.
+            spread = {} if args["num_cpus"] else {"scheduling_strategy": "SPREAD"}
+            self._remotes[key] = _load_data.options(**args, **spread, num_returns=num_returns)
+        return self._remotes[key]
+
+    def _start(self, task: Task, urgent: bool, *awaited: Any, num_returns: int = 1) -> Any:
         """The task starts once any `awaited` references are there, and gets their values too."""
-        remote = _load_data.options(**self._capacity.remote_args(urgent), **options)
         # Pickled here, so that a failure to unpickle it comes back like any other exception.
-        return remote.remote(self._shipment.key, self._shipment.ref, cloudpickle.dumps(task), *awaited)
+        pickled = pickle.dumps(task) if isinstance(task, Plain) else cloudpickle.dumps(task)
+        return self._remote(urgent, num_returns).remote(*self._shipment.arguments(), pickled, *awaited)
 
     def submit(self, task: Task, urgent: bool = False) -> Try:
-        return Try(self._start(task, urgent))
+        return Try(self._start(task, urgent), urgent)
+
+    def count_finished(self, handles: Sequence[Try]) -> int:
+        refs = [handle.ref for handle in handles]
+        return len(ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0])
 
     def finished(self, handles: Sequence[Try], timeout: float) -> Try | None:
         ready = ray.wait([handle.ref for handle in handles], timeout=timeout, fetch_local=False)[0]
@@ -84,8 +100,14 @@ class RayWorkers:
     def cancel(self, handle: Try, force: bool = False) -> None:
         if cluster.session() == self._session:
             ray.cancel(handle.ref, force=force)
+            self._note_cancelled(handle, force)
         else:
             cluster.keep_for_good(handle)
+
+    def _note_cancelled(self, handle: Try, force: bool) -> None:
+        """The pool uses force on the tries that lost."""
+        if force and not handle.urgent:
+            self._capacity.overtaken()
 
     def stalled(self, waited: float) -> Stall:
         return self._capacity.stalled(waited)
