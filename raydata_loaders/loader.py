@@ -69,7 +69,7 @@ class Loader:
     - `on_error="raise"`, or `"skip"` for up to `max_errors=100` bad files or rows (None for any number).
     - `engine="ray"`, or `"inline"` for the same stream with no Ray.
     - `cache_dir`: a folder or URI that all nodes share. `filesystem`: a pyarrow or fsspec file system.
-    - `prefetch=2`: tasks to keep ahead for each CPU. `ray_remote_args`: resources or labels for the data tasks.
+    - `prefetch=2`: tasks to keep ahead for each needed CPU. `ray_remote_args`: resources or labels for the tasks.
     - `group`: the data-parallel process group or device mesh.
     - `natural_order=True` reads part2.csv before part10.csv. `False` sorts the names as text.
     - `bucket_ties="random"`, or `"order"` to fill buckets in file order among equal lengths.
@@ -190,7 +190,7 @@ class Loader:
         if stream is not None and stream.continues(schedule, delivery):
             return stream
         del stream  # which cancels its tasks
-        return Stream(self._maker, schedule, delivery)
+        return Stream(self._maker, schedule, delivery, self._tally)
 
     def _iterate(self, make_schedule: Callable[[], Schedule], delivery: Delivery) -> Generator[Any, None, None]:
         schedule, bookmark, tally = make_schedule(), self._bookmark, self._tally
@@ -202,7 +202,7 @@ class Loader:
             while progress.step != steps:
                 if bookmark.seeks != seeks:
                     raise LoaderError("The loader's position was set during this iteration. Start a new one.")
-                last.append(stream.next(tally))
+                last.append(stream.next())
                 bookmark.handed(progress)
                 if progress.step != steps:
                     yield last.pop()

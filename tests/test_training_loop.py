@@ -137,7 +137,7 @@ def test_stats_say_how_many_cpus_would_keep_the_trainer_fed(loader, monkeypatch)
             spend(1)
         spend(100)  # validation
     stats = slow.stats()
-    assert stats["cpu_seconds_per_batch"] == 2 and stats["cpus_needed"] == 4
+    assert stats["cpu_seconds_per_batch"] == 2 and stats["cpus_needed"] == pytest.approx(6)
     assert stats["wait_share"] == pytest.approx(0.75, abs=0.01) and stats["wait_seconds"] > 500
 
 

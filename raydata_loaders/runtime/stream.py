@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -16,6 +18,7 @@ from raydata_loaders.runtime.engines import Inline, on_ray, workers_of
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Pool
 from raydata_loaders.runtime.ray import cluster
+from raydata_loaders.runtime.ray.metrics import Metrics
 from raydata_loaders.runtime.tally import Tally
 
 if TYPE_CHECKING:
@@ -34,9 +37,10 @@ def _close(pool: Pool) -> None:
 class Stream:
     """It outlives an iteration that runs out, so that what was prefetched serves the next epoch."""
 
-    def __init__(self, maker: BlockMaker, schedule: Schedule, delivery: Delivery) -> None:
+    def __init__(self, maker: BlockMaker, schedule: Schedule, delivery: Delivery, tally: Tally) -> None:
         self._batches, self._schedule, self._delivery = maker.batches, schedule, delivery
         self._maker = maker
+        self._tally = tally
         self._step = self._blocks_taken = 0
         self._asked_at: float | None = None
         options = maker.batches.options
@@ -44,7 +48,11 @@ class Stream:
         aim = pacing.WITH_STAGES if maker.stages else pacing.ON_RAY
         self._pacer = pacing.Pacer(maker, schedule, aim if self._on_ray else pacing.INLINE, maker.batches.datasets)
         self._workers = workers_of(maker, schedule.world_size)
-        self._pool = Pool(self._workers, self._pacer)
+        self._task_cpus = (options.ray_remote_args or {}).get("num_cpus")
+        self._stage_cpus = max((each.actors.cpus for each in maker.maps if each.actors), default=0)
+        self._metrics = Metrics(maker.batches, tally, schedule.rank, schedule.world_size)
+        narrow = functools.partial(tally.need.narrow, prefetch=options.prefetch) if self._on_ray else None
+        self._pool = Pool(self._workers, self._pacer, narrow=narrow, waiting=self._metrics.send_if_due)
         self._began, self._waited = time.perf_counter(), 0.0
         self._session = cluster.session()
         self._blocks: list[Block | Failure] = []
@@ -69,6 +77,7 @@ class Stream:
     def pause(self) -> None:
         """The time until the next batch, between two iterations, is no part of a training step."""
         self._asked_at = None
+        self._metrics.send()
 
     def _go_on_inline(self) -> None:
         """In a forked child, whose tasks and blocks are still the parent's."""
@@ -79,14 +88,14 @@ class Stream:
         self._blocks = []
         self._tensors = iter(())
 
-    def next(self, tally: Tally) -> dict[str, Any]:
+    def next(self) -> dict[str, Any]:
+        tally = self._tally
         launch.refuse_dataloader_worker()
         if self._on_ray and cluster.forked():
             self._go_on_inline()
         now, waited = time.perf_counter(), tally.waited
         if self._asked_at is not None:
-            tally.steady.trained += now - self._asked_at
-            tally.steady.steps += 1
+            tally.add_step(now - self._asked_at)
         while (batch := next(self._tensors, None)) is None:
             self._next_block(tally)
         self._asked_at = now + tally.waited - waited
@@ -99,6 +108,7 @@ class Stream:
         tally.samples += samples
         tally.real += real
         tally.padded += padded
+        self._metrics.send_if_due()
         return batch
 
     def _next_block(self, tally: Tally) -> None:
@@ -111,6 +121,8 @@ class Stream:
         if isinstance(block, Failure):
             raise block.exception()
         self._pacer.measure(block)
+        task_cpus = self._pacer.cpu_share if self._task_cpus is None else self._task_cpus
+        tally.need.add_block(block, time.perf_counter() - began, task_cpus, self._stage_cpus)
         self._workers.reserve(self._pacer.cpu_share)
         self._pool.top_up()
         self._blocks_taken += 1
@@ -136,3 +148,5 @@ class Stream:
 
     def close(self) -> None:
         self._close_pool()
+        if not sys.is_finalizing():
+            self._metrics.send()

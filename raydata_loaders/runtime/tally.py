@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from raydata_loaders.batches.blocks import Block
 from raydata_loaders.errors import Skipped, enforce_budget
 from raydata_loaders.files.requests import Traffic
 from raydata_loaders.options import Options
+from raydata_loaders.runtime.need import Need
 
 
 @dataclass
@@ -27,20 +29,30 @@ class Steady:
 class Tally:
     steps: int = 0
     samples: int = 0
+    bytes: int = 0
     real: int = 0
     padded: int = 0
     waited: float = 0.0
     recoveries: int = 0
     steady: Steady = field(default_factory=Steady)
+    need: Need = field(default_factory=Need)
     traffic: Traffic = field(default_factory=Traffic)
+    sent: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # to each of Ray's counters
     advised: bool = False
     bad: dict[Any, Skipped] = field(default_factory=dict)
     first_epoch: int | None = None
     _bad_epoch: int | None = None
     _bad_in_epoch: dict[Any, Skipped] = field(default_factory=dict)
 
+    def add_step(self, seconds: float) -> None:
+        """The trainer came back after so long."""
+        self.steady.trained += seconds
+        self.steady.steps += 1
+        self.need.add_step(seconds)
+
     def add_block(self, block: Block, waited: float, starting: bool) -> None:
         self.waited += waited
+        self.bytes += block.nbytes
         self.traffic.add(block.traffic)
         if not (starting or block.first):
             self.steady.waited += waited
@@ -74,7 +86,7 @@ class Tally:
             "wait_seconds": self.waited,
             "wait_share": waited / (waited + trained) if fed else None,
             "cpu_seconds_per_batch": cpu_seconds,
-            "cpus_needed": (cpu_seconds or 0) / trained * world_size if fed else None,
+            "cpus_needed": (self.need.cpus() or 0) * world_size if fed else None,
             "requests": self.traffic.requests,
             "fetched_bytes": self.traffic.bytes,
             "recoveries": self.recoveries,

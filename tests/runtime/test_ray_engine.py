@@ -1,6 +1,8 @@
 """The Ray engine on the embedded cluster."""
 
 import contextlib
+import ctypes
+import functools
 import importlib
 import itertools
 import multiprocessing
@@ -21,7 +23,8 @@ from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.index.scanner import PartWriter
 from raydata_loaders.kinds.images.scan import FolderScanner
 from raydata_loaders.runtime import pacing, pool
-from raydata_loaders.runtime.ray import capacity, internals, slot
+from raydata_loaders.runtime.need import Need
+from raydata_loaders.runtime.ray import capacity, internals
 from tests import inputs, processes
 from tests.streams import assert_same, assert_stream, run_ranks
 
@@ -42,6 +45,12 @@ def loader(tmp_path):
 @pytest.fixture
 def small_tasks(monkeypatch):
     monkeypatch.setattr(pacing, "ON_RAY", pacing.Aim(0.5, 2000))
+
+
+@pytest.fixture
+def greedy(monkeypatch):
+    """As for a trainer that needs all of the cluster."""
+    monkeypatch.setattr(Need, "_tasks", lambda self: 1e6)
 
 
 def slowed(loader):
@@ -97,7 +106,7 @@ def test_what_was_prefetched_serves_the_next_epoch(loader, small_tasks, tmp_path
     assert len(made) == len(set(made)) > 2 * len(loader)
 
 
-def test_prefetch_bounds_the_work_ahead_of_a_paused_trainer(loader, small_tasks, tmp_path):
+def test_prefetch_bounds_the_work_ahead_of_a_paused_trainer(loader, small_tasks, greedy, tmp_path):
     steps_in_a_task, cpus = 2, ray.cluster_resources()["CPU"]
     for prefetch in (0, 3):
         log, tasks = tmp_path / str(prefetch), cpus * (1 + prefetch)
@@ -240,19 +249,13 @@ def test_a_stopped_worker_is_named_and_its_task_is_tried_again(loader, tmp_path,
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("start_seconds", [0, 20])
-def test_slow_tasks_are_not_taken_for_a_lack_of_cpus(start_seconds, tmp_path, monkeypatch):
-    class SlowToStart(slot._Slot):
-        def __init__(self):
-            time.sleep(start_seconds)
-            super().__init__()
-
-    monkeypatch.setattr(slot, "_Slot", SlowToStart)
-    monkeypatch.setattr(capacity, "_SUSPECT_SECONDS", 0)
-    monkeypatch.setattr(capacity, "_STARVED_SECONDS", 6)
+def test_slow_tasks_are_not_taken_for_a_lack_of_cpus_even_if_they_hold_the_gil(tmp_path, monkeypatch):
+    monkeypatch.setattr(capacity, "_STARVED_SECONDS", 0)
     loader = rl.byte_loader(inputs.byte_files(tmp_path / "raw", [32]), 16, 1, shuffle=False)
     cpus = ray.cluster_resources()["CPU"]
-    slow = loader.with_options(ray_remote_args={"num_cpus": cpus}).map_batches(lambda b: time.sleep(10) or b)
+    slow = loader.with_options(ray_remote_args={"num_cpus": cpus}).map_batches(
+        lambda b: ctypes.PyDLL(None).sleep(3) or b
+    )
     assert_same([next(iter(logged(slow, tmp_path / "log")))], [loader.batch(0)])
     assert (tmp_path / "log").read_text() == "0\n"
 
@@ -297,22 +300,31 @@ def test_a_task_that_always_crashes_ends_in_an_error_that_names_its_files(tmp_pa
     assert len(seen) == 5
 
 
-@pytest.mark.parametrize("holder", ["placement group", "actor"])
-def test_with_every_cpu_held_tasks_fall_back_and_say_so(holder, loader, monkeypatch):
-    monkeypatch.setattr(capacity, "_SUSPECT_SECONDS", 0)
+@pytest.mark.parametrize("holder", ["placement group", "actor", "task"])
+def test_with_every_cpu_held_tasks_fall_back_and_say_so(holder, loader, tmp_path, monkeypatch):
     monkeypatch.setattr(capacity, "_STARVED_SECONDS", 1)
     cpus = ray.cluster_resources()["CPU"]
     if holder == "actor":
         held = ray.remote(num_cpus=cpus)(type("Holder", (), {"ready": lambda self: None})).remote()
         ray.get(held.ready.remote())
+        end = functools.partial(ray.kill, held)
+    elif holder == "task":
+        monkeypatch.setattr(pool.Pool, "_patience", lambda *_: 2)
+        began = tmp_path / "began"
+        held = ray.remote(num_cpus=cpus)(lambda: began.touch() or time.sleep(1000)).remote()
+        processes.until(began.exists)
+        end = functools.partial(ray.cancel, held, force=True)
     else:
         held = ray.util.placement_group([{"CPU": cpus}])
         ray.get(held.ready())
+        end = functools.partial(ray.util.remove_placement_group, held)
     try:
-        with pytest.warns(UserWarning, match="No CPU is free"):
+        with pytest.warns(
+            UserWarning, match=f"No CPU is free.* as {'other tasks' if holder == 'task' else 'trainers'}"
+        ):
             assert_same(loader, loader.with_options(engine="inline"))
     finally:
-        ray.kill(held) if holder == "actor" else ray.util.remove_placement_group(held)
+        end()
 
 
 def test_a_stage_whose_resources_the_embedded_ray_lacks_is_an_error(loader):
@@ -326,7 +338,7 @@ def until_each_cpu_has_left(marks):
 
 
 @pytest.mark.parametrize("ending", ["break", "exception"])
-def test_an_iteration_that_ends_stops_its_running_tasks(ending, loader, small_tasks, tmp_path):
+def test_an_iteration_that_ends_stops_its_running_tasks(ending, loader, small_tasks, greedy, tmp_path):
     first, began = int(loader.batch(0)["id"][0]), tmp_path / "began"
 
     def endless_after_the_first(batch):
@@ -346,7 +358,7 @@ def test_an_iteration_that_ends_stops_its_running_tasks(ending, loader, small_ta
     processes.until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 20)
 
 
-def test_a_task_that_is_cancelled_during_an_import_finishes_that_and_then_stops(loader, small_tasks, tmp_path):
+def test_a_task_that_is_cancelled_during_an_import_finishes_that_and_then_stops(loader, small_tasks, greedy, tmp_path):
     first, began, ended = int(loader.batch(0)["id"][0]), tmp_path / "began", tmp_path / "ended"
     code = f"""import os, time
 open({str(began)!r} + str(os.getpid()), "w").close()
@@ -373,7 +385,7 @@ def test_rays_private_api_is_as_we_use_it():
     with internals.without_dashboard() as dashboard, internals.on_loopback() as loopback:
         assert dashboard and loopback and not ray._private.ray_constants.ENABLE_RAY_CLUSTER
     assert internals.without_train_cleaner(lambda: False) or ray.__version__.startswith("2.52.")  # which has none
-    assert callable(ray._private.utils.read_ray_address)
+    assert callable(ray._private.utils.read_ray_address) and callable(ray._private.utils.get_num_cpus)
     with internals.without_uv_upload() as found:
         assert found
 
