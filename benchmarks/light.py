@@ -41,12 +41,11 @@ def _data_loader(case: str, scratch: Path, workers: int) -> Iterator[Any]:
     return peers.sessions_data_loader(scratch / case, workers)
 
 
-def _warm_rate(batches: Iterator[Any], samples: int, seconds: float) -> float:
-    """After that many samples, by which a process has mapped the pages of its files."""
+def _skip(batches: Iterator[Any], samples: int) -> None:
+    """To warm up: a process first maps the pages of its files, and ours checks them."""
     while samples > 0:
         batch = next(batches)
         samples -= len(batch["id"] if isinstance(batch, dict) else batch if hasattr(batch, "shape") else batch[0])
-    return rate(batches, 0.2, seconds)
 
 
 def on_ray(scratch: str, cases: list[str], seconds: float) -> dict[str, Any]:
@@ -54,8 +53,8 @@ def on_ray(scratch: str, cases: list[str], seconds: float) -> dict[str, Any]:
     for case in cases:
         loader = _loader(case, Path(scratch), "ray")
         batches = loader.iter_torch_batches(repeat=True)
-        # Each of the workers must have checked and mapped nearly all pages.
-        rates[f"{case}, Ray"] = _warm_rate(batches, 5 * loader.num_samples, seconds)
+        _skip(batches, 5 * loader.num_samples)  # Each worker gets only a part of an epoch.
+        rates[f"{case}, Ray"] = rate(batches, 1, seconds)
         batches.close()
     return rates
 
@@ -72,7 +71,7 @@ def in_one_process(scratch: str, cases: list[str], seconds: float) -> dict[str, 
         if case == "dense":
             contenders["bare gather"] = peers.dense_gather(Path(scratch) / "dense-npy", BATCH)
         for batches in contenders.values():
-            _warm_rate(batches, loader.num_samples, 0.01)
+            _skip(batches, loader.num_samples)
         turns = [
             [rate(batches, 0.02, _TURN_SECONDS) for batches in contenders.values()]
             for _ in range(max(1, round(seconds / 2 / _TURN_SECONDS)))
@@ -130,6 +129,14 @@ def _make_data(scratch: Path, cases: list[str]) -> list[Path]:
     return [*folders, *(scratch / f"{case}-cache" for case in cases)]
 
 
+def _evict(folders: list[Path]) -> None:
+    """A file that was written in one call may be cached in huge pages, by luck. All are read from the disk alike."""
+    for path in (path for folder in folders for path in folder.rglob("*.*") if path.is_file()):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _npy(scratch: Path, out: Path) -> None:
     import torch
 
@@ -156,7 +163,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     cases, runs = list(filter(wanted, _CASES)), []
     shared = {"scratch": args.scratch, "cases": cases, "seconds": args.seconds / 2}
-    with pinned(*_make_data(args.scratch, cases)):
+    folders = _make_data(args.scratch, cases)
+    _evict(folders)
+    with pinned(*folders):
         for _ in range(args.repeats if cases else 0):
             rates = isolated(on_ray, **shared) | isolated(in_one_process, **shared)
             rates |= isolated(with_workers, **shared, workers=os.cpu_count())
