@@ -37,7 +37,7 @@ class Aim(NamedTuple):
 ON_RAY = Aim(0.25, 24 << 20, least_seconds=0.04)
 # An actor, and so its GPU, is idle for some milliseconds between two tasks.
 WITH_STAGES = Aim(0.5, 24 << 20, least_seconds=0.04)
-INLINE = Aim(0.05, 24 << 20)
+INLINE = Aim(0.05, 32 << 20, least_seconds=0.02)
 # A task waits at least one round trip, and then for its slowest request.
 OVER_THE_NETWORK = Aim(0.5, 28 << 20)
 _MOST_STEPS = 8192
