@@ -48,11 +48,6 @@ def taken_from(source: Source | None) -> Iterator[None]:
         _source.reset(token)
 
 
-def have_source() -> bool:
-    """Whether an array from `empty` may save a later copy."""
-    return _source.get() is not None
-
-
 def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     """As `np.empty`."""
     size = int(math.prod(shape)) * np.dtype(dtype).itemsize

@@ -24,11 +24,11 @@ from raydata_loaders import buffers
 from raydata_loaders.arrays import groups, ranges
 
 _SPACE = 1 << 48
-_WIDEST = 1 << 13  # A call of `memmove` for each is faster for wider ranges.
+_WIDEST = 1 << 13  # A Python step for each is faster for wider ranges.
 _STEP_BYTES = 1 << 18  # A copy goes through a temporary array, which should stay in the CPU's cache.
+_TOUCHED_WIDTH = 1 << 10
 _ASKED_BYTES = 1 << 17
 _IOV_MAX = 1024
-_FRESH_BYTES = 30 << 20  # glibc reuses freed blocks up to 32 MiB, and faults larger ones in anew.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _mmap, _munmap, _madvise, _writev = _libc.mmap, _libc.munmap, _libc.madvise, _libc.writev
@@ -57,17 +57,25 @@ def view(start: int, size: int) -> memoryview:
 
 def rows(addresses: np.ndarray, width: int) -> np.ndarray:
     """The `width` bytes at each of `addresses`, as a new array `[N, width]` uint8."""
-    size, indexed = len(addresses) * width, 0 < width <= _WIDEST
-    if indexed and size <= (_STEP_BYTES if buffers.have_source() else _FRESH_BYTES):
+    indexed = 0 < width <= _WIDEST
+    if indexed and len(addresses) * width <= _STEP_BYTES:
         return _items(width)[addresses - 1].view(np.uint8).reshape(-1, width)
     out = buffers.empty((len(addresses), width), np.uint8)
     if indexed:
-        step = _STEP_BYTES // width
-        for at in range(0, len(addresses), step):
-            out[at : at + step] = rows(addresses[at : at + step], width)
+        _copy_rows(addresses - 1, out)
     else:
         copy(addresses, np.full(len(addresses), width), out, np.arange(len(addresses)) * width)
     return out
+
+
+def _copy_rows(items: np.ndarray, out: np.ndarray) -> None:
+    width = out.shape[1]
+    step = _STEP_BYTES // width
+    ends = items[:, None] + [0, width - 1] if width >= _TOUCHED_WIDTH else None
+    for at in range(0, len(items), step):
+        if ends is not None:  # The CPU waits for many single bytes at once, and else for each row in turn.
+            _items(1)[ends[at : at + step]]
+        out[at : at + step] = _items(width)[items[at : at + step]].view(np.uint8).reshape(-1, width)
 
 
 def copy(addresses: np.ndarray, sizes: np.ndarray, out: np.ndarray, offsets: np.ndarray) -> None:
@@ -86,14 +94,19 @@ def copy(addresses: np.ndarray, sizes: np.ndarray, out: np.ndarray, offsets: np.
             continue
         source, target, size, width = addresses[at], targets[at], sizes[at], 1 << power - 1
         if width == _WIDEST:
-            for arguments in zip(target.tolist(), source.tolist(), size.tolist(), strict=True):
-                ctypes.memmove(*arguments)
+            _copy_each(source, target, size)
             continue
         # A range is as long as the shortest of its class, plus a tail that may overlap that.
         head = int(size.min())
         _copy_items(source, target, head)
         if tail := int(size.max()) - head:
             _copy_items(source + size - tail, target + size - tail, tail)
+
+
+def _copy_each(sources: np.ndarray, targets: np.ndarray, sizes: np.ndarray) -> None:
+    space = view(1, _SPACE)  # Its slices cost less than calls of `memmove` do.
+    for source, target, size in zip((sources - 1).tolist(), (targets - 1).tolist(), sizes.tolist(), strict=True):
+        space[target : target + size] = space[source : source + size]
 
 
 def _copy_items(sources: np.ndarray, targets: np.ndarray, width: int) -> None:

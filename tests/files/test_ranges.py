@@ -8,7 +8,7 @@ from raydata_loaders.files.ranges import join_ranges
 from raydata_loaders.index.intervals import Intervals
 
 
-@pytest.mark.parametrize("longest", [1, 9, 700, 40_000])
+@pytest.mark.parametrize("longest", [1, 9, 700, 4096, 8192, 40_000])
 def test_ranges_of_many_buffers_are_copied_exactly_and_nothing_between_them_is_touched(longest):
     rng = np.random.default_rng(longest)
     sources = [rng.integers(1, 256, 50_000 + 10**6 * (at % 2), np.uint8) for at in range(5)]
