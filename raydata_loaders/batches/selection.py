@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.index.cache import Arrays
+from raydata_loaders.index.array_file import Arrays, Chunked
 from raydata_loaders.index.reader import Reader
 from raydata_loaders.options import one_of
 from raydata_loaders.plan import split
-from raydata_loaders.plan.batching import Batching, ByFile
+from raydata_loaders.plan.batching import InParts, Sorting
 from raydata_loaders.plan.buckets import Buckets, sort_each
+from raydata_loaders.plan.sorting import parts
 
 _CHUNK = 1 << 23
 
@@ -67,15 +68,24 @@ class Selection:
         With `runs` the members are slots, in stored order within each bucket.
         """
         batching, catalog = replace(self.reader.batching, ties=ties), self.reader.catalog
-        in_order = type(batching) in (Batching, ByFile)
-        if in_order and (self.subset is None or not runs or catalog.layout is None):
+        if not isinstance(batching, Sorting) and (self.subset is None or not runs or catalog.layout is None):
             return batching.divide(self), self.subset
 
-        def build() -> dict[str, np.ndarray]:
-            (order, sizes, rows), ids = batching.divide(self), self.ids()
-            members: Any = ids if order is None else order if ids is None else ids[order]
-            members = sort_each(catalog.slots(members), sizes) if runs else members
-            return {"ids": members, "sizes": sizes, **({} if rows is None else {"rows": rows})}
+        def ids(part: slice) -> np.ndarray:
+            return np.arange(part.start, part.stop) if (own := self.ids()) is None else own[part]
+
+        def members(part: slice) -> np.ndarray:
+            return catalog.slots(ids(part)) if runs else ids(part)
+
+        def build() -> dict[str, Any]:
+            if isinstance(batching, Sorting):
+                samples = InParts(len(self), lambda part, key: self.reader.lengths(ids(part), key), members, self.shown)
+                order, sizes, rows = batching.divide_in_parts(samples)
+            else:
+                order, sizes, rows = lambda: map(members, parts(len(self))), batching.divide(self).sizes, None
+            limit = catalog.index.num_samples
+            listed = Chunked("int64", (len(self),), lambda: sort_each(order(), sizes, limit) if runs else order())
+            return {"ids": listed, "sizes": sizes, **({} if rows is None else {"rows": rows})}
 
         stored = self.cached("plan", [repr(batching), runs and [catalog.about.shuffle]], build, portable=True)
         arrays = stored.open()

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import abc
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.plan.buckets import Buckets, by_budget, by_structure
+from raydata_loaders.plan.buckets import Buckets, Divided, by_budget_in_parts, by_structure
+from raydata_loaders.plan.sorting import Columns, Sorted, parts
 from raydata_loaders.transforms.draws import hashes, key
 
 
@@ -27,17 +31,21 @@ class Samples(Protocol):
         """Where one lies, for a message."""
 
 
+class InParts(NamedTuple):
+    """As `Samples`, for a slice of them at a time. `members` gives what stands for each in the buckets."""
+
+    total: int
+    lengths: Callable[[slice, str | None], np.ndarray]
+    members: Callable[[slice], np.ndarray]
+    shown: Callable[[int], str]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batching:
     """Batches of `batch_size` samples, with no buckets. In a subclass, runs of `sync` batches share a bucket."""
 
     sync: int = 1
     ties: str = "order"
-
-    def _order(self, count: int) -> np.ndarray:
-        """How samples of equal length follow each other."""
-        order = np.arange(count)
-        return order if self.ties == "order" else np.argsort(hashes(key("ties"), order), kind="stable")
 
     def divide(self, samples: Samples) -> Buckets:
         return Buckets(None, np.array([len(samples)]), None)
@@ -63,31 +71,64 @@ class ByFile(Batching):
         return buckets.sizes if batch_size is None else super().rows(buckets, batch_size)
 
 
+class Sorting(Batching, abc.ABC):
+    """Buckets for which the samples are sorted by their lengths."""
+
+    @abc.abstractmethod
+    def divide_in_parts(self, samples: InParts) -> Divided: ...
+
+    def divide(self, samples: Samples) -> Buckets:
+        lengths = functools.cache(samples.lengths)
+        in_parts = InParts(
+            len(samples),
+            lambda part, key: lengths(key)[part],
+            lambda part: np.arange(part.start, part.stop),
+            samples.shown,
+        )
+        return self.divide_in_parts(in_parts).whole()
+
+    def _chunks(self, samples: InParts, keys: Sequence[str | None]) -> Iterator[Columns]:
+        for part in parts(samples.total):
+            yield [*(samples.lengths(part, name) for name in keys), samples.members(part)]
+
+    def _for_ties(self, chunks: Iterable[Columns], total: int) -> Iterable[Columns]:
+        """In the order in which samples of equal length follow each other."""
+        if self.ties == "order":
+            return chunks
+        drawn = (hashes(key("ties"), np.arange(part.start, part.stop)) for part in parts(total))
+        return (chunk[1:] for chunk in Sorted([draws, *chunk] for draws, chunk in zip(drawn, chunks, strict=True)))
+
+
 @dataclass(frozen=True)
-class ByLength(Batching):
+class ByLength(Sorting):
     """Buckets by the lengths of the columns `keys`, each divided as its entry in `structure` says."""
 
     keys: tuple[str, ...]
     structure: tuple[int | tuple[int, ...], ...]
 
-    def divide(self, samples: Samples) -> Buckets:
-        return by_structure([samples.lengths(name) for name in self.keys], self.structure, self._order(len(samples)))
+    def divide_in_parts(self, samples: InParts) -> Divided:
+        chunks = self._for_ties(self._chunks(samples, self.keys), samples.total)
+        return by_structure(chunks, samples.total, self.structure)
 
 
 @dataclass(frozen=True)
-class Budget(Batching):
+class Budget(Sorting):
     """A batch's rows times its longest length is at most `budget`, which the user gave as `keyword`."""
 
     budget: int
     keyword: str
     fix: str = "Raise it"
 
-    def divide(self, samples: Samples) -> Buckets:
-        lengths = samples.lengths(None)
-        longest = int(lengths.argmax())
-        if lengths[longest] > self.budget:
+    def _within_budget(self, samples: InParts) -> Iterator[Columns]:
+        longest, number = self.budget, None
+        for part, chunk in zip(parts(samples.total), self._chunks(samples, [None]), strict=True):
+            if chunk[0].max() > longest:
+                longest, number = chunk[0].max(), part.start + int(chunk[0].argmax())
+            yield chunk
+        if number is not None:
             raise LoaderError(
-                f"{samples.shown(longest)}: its length, {lengths[longest]:,}, is over {self.keyword}={self.budget}. "
-                f"{self.fix}."
+                f"{samples.shown(number)}: its length, {longest:,}, is over {self.keyword}={self.budget}. {self.fix}."
             )
-        return by_budget(lengths, self.budget, self._order(len(samples)))
+
+    def divide_in_parts(self, samples: InParts) -> Divided:
+        return by_budget_in_parts(self._for_ties(self._within_budget(samples), samples.total), self.budget)

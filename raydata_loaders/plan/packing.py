@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_loaders.arrays import bounds, groups, ranges
+from raydata_loaders.plan.sorting import Columns, Sorted
 from raydata_loaders.plan.templates import best_fit
 from raydata_loaders.transforms.draws import hashes, key
 
 TABLES_VERSION = 1  # Raise it when the tables get another layout, since the cache has old ones.
-_SORTED_AT_ONCE = 1 << 26
 
 # Gives all documents' lengths as int64, a chunk at a time, as often as it is called. A length of 0 gets no place.
 Lengths = Callable[[], Iterable[np.ndarray]]
@@ -173,7 +173,7 @@ class BestFit(Packing):
         return {
             **{name: _table(values) for name, values in small.items()},
             "full_starts": ("int64", (count + 1,), lambda: _edges(chunk // seq_len for chunk in lengths())),
-            "members": (dtype, (int(histogram.sum()) + 1,), lambda: self._members(lengths, histogram, dtype)),
+            "members": (dtype, (int(histogram.sum()) + 1,), lambda: self._members(lengths, dtype)),
         }
 
     def _slots(self, histogram: np.ndarray, full: int) -> dict[str, np.ndarray]:
@@ -199,19 +199,18 @@ class BestFit(Packing):
             "kind_starts": bounds(sizes),
         }
 
-    def _members(self, lengths: Lengths, histogram: np.ndarray, dtype: str) -> Iterator[np.ndarray]:
-        """The documents in the order of their rests' lengths: a counting sort, of some lengths in each pass."""
-        starts = bounds(histogram)
-        for _, these in groups(starts[1:-1] // _SORTED_AT_ONCE):
-            low, high = int(these[0]) + 1, int(these[-1]) + 2
-            out, free, before = np.empty(starts[high] - starts[low], dtype), starts[:-1] - starts[low], 0
+    def _members(self, lengths: Lengths, dtype: str) -> Iterator[np.ndarray]:
+        """The documents in the order of their rests' lengths."""
+
+        def rests() -> Iterator[Columns]:
+            before = 0
             for chunk in lengths():
-                rests = (chunk % self.seq_len).astype(np.min_scalar_type(self.seq_len))  # 16 bits sort by radix
-                taken = np.flatnonzero((rests >= low) & (rests < high))
-                counts = np.bincount(rests[taken], minlength=self.seq_len)
-                out[ranges(free, counts)] = before + taken[np.argsort(rests[taken], kind="stable")]
-                free, before = free + counts, before + len(chunk)
-            yield out
+                rests = (chunk % self.seq_len).astype(np.min_scalar_type(self.seq_len))
+                taken = np.flatnonzero(rests)
+                yield rests[taken], (before + taken).astype(dtype)
+                before += len(chunk)
+
+        yield from (documents for _, documents in Sorted(rests()))
         yield np.zeros(1, dtype)  # What the slot of full rows points at.
 
     def rows(self, tables: Mapping[str, np.ndarray]) -> Rows:
