@@ -81,7 +81,8 @@ def _located(gather: Gatherer, ids: np.ndarray) -> Iterator[Blob]:
     if are_members(catalog):
         offsets, sizes = catalog.light(_OFFSET, ids), catalog.light(_SIZE, ids)
     staged = None
-    if catalog.places.base.remote and gather.stage and len(ids):
+    catalog.index.fetch_files(numbers)
+    if catalog.places.base.remote and gather.stage and len(ids) and not catalog.has_too_many_blobs:
         staged = catalog.fetcher.at_hand(numbers, offsets, sizes)  # good while the catalog lives
     for at, (number, offset, size) in enumerate(np.stack([numbers, offsets, sizes], axis=1).tolist()):
         file = catalog.input(number)

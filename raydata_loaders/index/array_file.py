@@ -42,6 +42,12 @@ class Chunked(NamedTuple):
     chunks: Callable[[], Iterable[np.ndarray]]
 
 
+class Summary(NamedTuple):
+    least: int
+    greatest: int
+    mean: float
+
+
 def _nbytes(dtype: Any, shape: Iterable[int]) -> int:
     return math.prod(shape) * np.dtype(dtype).itemsize
 
@@ -145,6 +151,11 @@ class Arrays(WithoutCaches):
         found = self._paged if is_paged(self.file) else self._mapped()
         return {name: array for name, array in found.items() if not name.endswith(_FENCES)}
 
+    def summary(self, name: str) -> Summary | None:
+        """Of a large list of integers, without reading it."""
+        _, _, shape, noted = self.contents["arrays"].get(name, [None] * 4)
+        return noted and Summary(noted[0], noted[1], noted[2] / shape[0])
+
     def _mapped(self) -> dict[str, np.ndarray]:
         data = mapped(self.file, self.checksum, self.limits)
         if data is None:
@@ -165,11 +176,11 @@ class Arrays(WithoutCaches):
         data.flags.writeable = False
         found: dict[str, Any] = {}
         families: defaultdict[tuple[str, int], dict[Extent, int]] = defaultdict(dict)
-        for name, (offset, dtype, shape, summary) in reversed(listed.items()):  # Fences follow their array.
+        for name, (offset, dtype, shape, _) in reversed(listed.items()):  # Fences follow their array.
             if sizes[name] <= _SMALL_BYTES:
                 found[name] = np.ndarray(shape, dtype, data, pages.searchsorted(offset // PAGE) * PAGE + offset % PAGE)
             else:
                 family = families[name.partition("/")[0] if "/" in name else "", shape[0]]
                 extent = Extent(file, offset // PAGE, sizes[name])
-                found[name] = Paged(extent, dtype, tuple(shape), summary, found.get(name + _FENCES), family)
+                found[name] = Paged(extent, dtype, tuple(shape), found.get(name + _FENCES), family)
         return {name: found[name] for name in listed}

@@ -35,15 +35,16 @@ def assemble(draft: Draft, places: Places) -> Columns:
     contents = np.array([draft.contents.get(number, NO_CHECKSUM) for number in range(len(samples))], np.int64)
     # A store of many inputs has these columns in its own index.
     inputs, summary = ({}, {}) if draft.about.files else by_file(listing.names, listing.stats, samples, contents)
+    blobs = np.maximum(listing.stats[:, 0], 0) * (samples > 0) if draft.blobs and listing.base.remote else samples[:0]
     about = dataclasses.replace(
         draft.about,
         **summary,
         contents=draft.about.contents or (None if draft.about.prepared else hash_files([], contents[samples > 0])),
+        blob_bytes=int(blobs.sum()),
         counts=dict(+draft.counts),
         meta=draft.meta,
         light=draft.light,
     )
-    blobs = np.maximum(listing.stats[:, 0], 0) * (samples > 0) if draft.blobs and listing.base.remote else samples[:0]
     where, forms = _where(parts, about.files, blobs, places, draft.limits.requests)
     notices = merged(notice for owner, notice in draft.notices if owner is None or owner in draft.found)
     if not about.prepared:  # A store's samples are settled, and no keyword could change them.

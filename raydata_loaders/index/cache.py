@@ -30,7 +30,7 @@ from raydata_loaders.index.parts import FileRef
 from raydata_loaders.options import Limits, Options
 
 _VERSION = "v1"
-_ARRAYS_VERSION = 2
+_ARRAYS_VERSION = 3
 
 
 def _chosen_root(options: Options) -> str | os.PathLike[str] | None:

@@ -16,9 +16,9 @@ from raydata_loaders.files.fetcher import Fetcher
 from raydata_loaders.files.listing import File, shown_path
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.maps import Watch, any_cut_short
-from raydata_loaders.files.regions import Regions
+from raydata_loaders.files.regions import REGION, Regions
 from raydata_loaders.files.stage import Stage, staged_size
-from raydata_loaders.index.array_file import Arrays, discard, is_paged
+from raydata_loaders.index.array_file import Arrays, Summary, discard, is_paged
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.index import About, Index, note
 from raydata_loaders.index.parts import FileRef
@@ -124,6 +124,11 @@ class Catalog(WithoutCaches):
                 return chosen
         return np.zeros_like(remote)
 
+    @property
+    def has_too_many_blobs(self) -> bool:
+        """Whether its inputs are remote blobs that no node can stage. Then none needs the regions, one for each."""
+        return self.about.blob_bytes > self.limits.staged_bytes
+
     def _size_staged(self, chosen: np.ndarray) -> int:
         return staged_size((self.index.regions["stop"] - self.index.regions["start"])[chosen])
 
@@ -132,6 +137,8 @@ class Catalog(WithoutCaches):
         """How samples are read: "local", "staged" or "ranged"."""
         if self.bulk:
             return self.bulk.access
+        if self.has_too_many_blobs:
+            return "ranged"
         regions = self.index.regions
         remote = (regions["remote"] > 0) & (regions["stop"] > regions["start"])
         return "local" if not remote.any() else "staged" if self._staged[remote].all() else "ranged"
@@ -146,7 +153,7 @@ class Catalog(WithoutCaches):
         """The mean size of a sample in the regions whose samples lie side by side, unlike clips in their own files."""
         if self.bulk:
             return self.bulk.stored_row_bytes
-        regions = self.index.regions[self.index.regions["file"] >= self.index.num_files]
+        regions = self.index.arrays["regions"][self.about.files if self.about.blob_bytes else 0 :].view(REGION)[:, 0]
         return int((regions["stop"] - regions["start"])[regions["remote"] > 0].sum()) // self.index.num_samples
 
     @functools.cached_property
@@ -176,13 +183,17 @@ class Catalog(WithoutCaches):
         """Where the samples are in stored order."""
         return ids if self.layout is None else self.layout.slots(ids)
 
-    def stored(self, name: str) -> np.ndarray:
-        """A light column by slot. Its `min`, `max` and `mean` fetch nothing."""
-        return self.index.arrays[f"sample/{name}"]
+    def summary(self, name: str) -> Summary:
+        """Of a light column of integers. Unlike all of `light`, it costs nothing."""
+        for arrays, _ in self._opened:
+            if noted := arrays.summary(f"sample/{name}"):
+                return noted
+        values = self.index.arrays[f"sample/{name}"]
+        return Summary(int(values.min()), int(values.max()), float(values.mean()))
 
     def light(self, name: str, ids: np.ndarray | None = None) -> np.ndarray:
         """A column that the index holds itself, for `ids` or for all samples."""
-        values = self.stored(name)
+        values = self.index.arrays[f"sample/{name}"]
         if ids is None:
             return np.asarray(values) if self.layout is None else values[self.slots(np.arange(len(values)))]
         return values[self.slots(ids)]

@@ -76,6 +76,7 @@ class About:
     contents: str | None = None  # and one of those of their bytes that the scan read
     files: int = 0
     used_files: int = 0  # those that have samples
+    blob_bytes: int = 0  # of the inputs, if they are remote and hold blobs. Each is then one of the first regions.
     counts: dict[str, int] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)  # the source's own: it reads this into a type of its own
     light: Sequence[str] = ()  # the columns that the index holds itself
@@ -127,6 +128,14 @@ class Index:
             return FileRef(self.name(number), *self.arrays["stats"][number].tolist())
         size, mtime, mark, cached = self.arrays["holder_stats"][number - self.num_files].tolist()
         return FileRef(self.text("holders", number - self.num_files), size, mtime, mark, bool(cached))
+
+    def fetch_files(self, numbers: np.ndarray) -> None:
+        """If the index is read by pages, have those of these inputs at hand, so that `file` waits for none."""
+        if not isinstance(self.arrays["stats"], np.ndarray):
+            self.arrays["stats"][numbers]
+        if not isinstance(self.arrays["names"], np.ndarray):
+            ends = self.arrays["names/ends"][np.stack([numbers, numbers + 1])]
+            self.arrays["names"][ends - [[0], [1]]]
 
     def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The file of each sample, and the sample's row in it."""

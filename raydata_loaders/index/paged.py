@@ -19,10 +19,10 @@ _SEARCHED_AT_ONCE = 1 << 12
 
 
 class Paged(NDArrayOperatorsMixin):
-    """It stands in for a read-only `ndarray`. Indexing, `searchsorted`, `min`, `max` and `mean` read only what
-    they need. Anything else gives the right result too, and fetches all of it.
+    """It stands in for a read-only `ndarray`. Indexing and `searchsorted` read only what they need. Anything else gives
+    the right result too, and fetches all of it.
 
-    `summary` has the least, the greatest and the sum of integers. A sorted array has `fences`: every 512th value.
+    A sorted array has `fences`: every 512th value.
     The arrays in a `family` are read by the same ids, so a miss in one fetches the pages of all that have been in use.
     """
 
@@ -31,7 +31,6 @@ class Paged(NDArrayOperatorsMixin):
         extent: Extent,
         dtype: str,
         shape: tuple[int, ...],
-        summary: list[int] | None,
         fences: np.ndarray | Paged | None,
         family: dict[Extent, int],
     ) -> None:
@@ -42,7 +41,6 @@ class Paged(NDArrayOperatorsMixin):
         self.nbytes = self.size * self.dtype.itemsize
         self._extent = extent
         self._row_bytes = self.nbytes // shape[0]
-        self._summary = summary
         self._fences = fences
         self._family = family
         self._whole: np.ndarray | None = None
@@ -105,21 +103,6 @@ class Paged(NDArrayOperatorsMixin):
             ids = (starts[:, None] + np.arange(FENCE_EVERY)).reshape(-1)
             near = self._extent.rows(ids[ids < len(self)] * self._row_bytes, self._row_bytes).view(self.dtype)[:, 0]
         return firsts + near.searchsorted(values, side) - which * FENCE_EVERY
-
-    def min(self, *arguments: Any, **keywords: Any) -> Any:
-        if self._summary is None or arguments or any(value is not None for value in keywords.values()):
-            return np.asarray(self).min(*arguments, **keywords)
-        return self.dtype.type(self._summary[0])
-
-    def max(self, *arguments: Any, **keywords: Any) -> Any:
-        if self._summary is None or arguments or any(value is not None for value in keywords.values()):
-            return np.asarray(self).max(*arguments, **keywords)
-        return self.dtype.type(self._summary[1])
-
-    def mean(self, *arguments: Any, **keywords: Any) -> Any:
-        if self._summary is None or arguments or any(value is not None for value in keywords.values()):
-            return np.asarray(self).mean(*arguments, **keywords)
-        return np.float64(self._summary[2] / self.size)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         whole = self._span(0, len(self)) if self._whole is None else self._whole

@@ -72,13 +72,13 @@ class AudioReader(Reader):
                 raise LoaderError(
                     f"{name} has {value.size} values. Pass one, or {self.meta.n_mels}: one for each band."
                 )
-        rates, bank = catalog.light("rate"), None
-        if shaping.needs_sound and not rates.all():
+        rates, bank = catalog.summary("rate"), None
+        if shaping.needs_sound and not rates.least:
             raise LoaderError(
                 f"{catalog.places.base}: it has ready mels, and audio, speed= and augment= need sound. Pass the clips, "
                 "or a store that was prepared from a loader with one of those."
             )
-        if "mel" in shaping.outputs and rates.any():
+        if "mel" in shaping.outputs and rates.greatest:
             name = f"bank-{digest(features.recorded())}"
             bank = catalog.places.cache.arrays(name, lambda: ({"bank": mel_bank(features)}, []))
         self._renderer = Renderer(features, self.meta.n_mels, shaping, bank, self.meta.stated)
@@ -96,7 +96,7 @@ class AudioReader(Reader):
         }
 
     def row_bytes(self) -> int:
-        frames = self._renderer.width or int(self.catalog.light("frames").mean())
+        frames = self._renderer.width or int(self.catalog.summary("frames").mean)
         per_frame = {"mel": self.meta.n_mels, "audio": self.features.hop}
         return 4 * frames * sum(per_frame[name] for name in self._shaping.outputs)
 
@@ -182,9 +182,9 @@ class AudioReader(Reader):
         most = self._renderer.most_frames(self.catalog.light("frames", ids), min(self._shaping.speed, default=1))
         return np.full_like(most, self._renderer.width) if self._renderer.width else most
 
-    def overlong(self, ids: np.ndarray | None) -> np.ndarray:
-        """Which utterances the features would have to cut."""
-        frames, shaping = self.catalog.light("frames", ids), self._shaping
+    def overlong(self, frames: np.ndarray) -> np.ndarray:
+        """Whether the features would have to cut utterances of so many frames."""
+        shaping = self._shaping
         if shaping.len_crop or not self._renderer.width:
             return np.zeros(len(frames), bool)
         return self._renderer.most_frames(frames, min(shaping.speed, default=1), slack=False) > self._renderer.width

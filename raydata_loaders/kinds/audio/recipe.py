@@ -104,10 +104,16 @@ def _kept(selection: Selection, shaping: Shaping) -> Selection:
 
     chosen = selection
     if least is not None or most is not None:
-        chosen = dataclasses.replace(selection, subset=selection.cached("seconds", None, within))
-    if (overlong := reader.overlong(chosen.ids())).any():
+        chosen = dataclasses.replace(selection, subset=selection.cached("seconds", None, within, portable=True))
+
+    def first_overlong() -> dict[str, np.ndarray]:
+        return {"place": np.flatnonzero(reader.overlong(reader.catalog.light("frames", chosen.ids())))[:1]}
+
+    if not reader.overlong(np.array([reader.catalog.summary("frames").greatest]))[0]:
+        return chosen
+    for place in chosen.cached("overlong", None, first_overlong, portable=True).open()["place"].tolist():
         raise LoaderError(
-            f"{chosen.shown(int(overlong.argmax()))}: it can be longer than the 30 s that Whisper's features hold. "
+            f"{chosen.shown(place)}: it can be longer than the 30 s that Whisper's features hold. "
             f"Pass max_seconds={30 * min((1, *shaping.speed)):g} to leave such clips out, or len_crop=3000 for crops."
         )
     return chosen
@@ -162,7 +168,7 @@ def read_audio(
     chosen = shared_by_datasets(keywords, AudioReaderKeywords)
     shaping = Shaping.checked(len_crop, None, Normalize(), "mel" if outputs is None else outputs, keywords)
     catalog, who = _open(paths, keywords, chosen)
-    if outputs is None and len_crop is None and not shaping.masks and catalog.light("rate").all():
+    if outputs is None and len_crop is None and not shaping.masks and catalog.summary("rate").least:
         shaping = dataclasses.replace(shaping, outputs=("audio",))
     reader = AudioReader(catalog, who, shaping, keywords.get("text") is not False, Dialect.among(keywords))
     return as_dataset(_kept(subset_of(Selection(reader), chosen.subset), shaping), chosen)

@@ -24,7 +24,6 @@ from raydata_loaders.formats.torch_files import TorchFile
 from raydata_loaders.index.cache import Arrays
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
-from raydata_loaders.index.index import text_column
 from raydata_loaders.index.store.manifest import read_manifest
 from raydata_loaders.options import Limits, strings
 from raydata_loaders.pickling import WithoutCaches
@@ -82,13 +81,15 @@ class Speakers(WithoutCaches):
     """The speaker of each unit, which is a sample if the catalog is of utterances, and else a file.
 
     `fingerprint` leaves out the names, so that a flat folder of clips can be renamed. `numbering` is a digest of what
-    decides a sample's number besides its own row. `nested` says why a split cannot go by them, if so.
+    decides a sample's number besides its own row. `nested` says why a split cannot go by them, if so. With
+    `as_indexed`, the index has the numbers.
     """
 
     arrays: Arrays
     fingerprint: str
     numbering: str
     nested: str | None
+    as_indexed: bool
 
     @functools.cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
@@ -103,6 +104,8 @@ class Speakers(WithoutCaches):
         return self._arrays["of_unit"]
 
     def numbers(self, catalog: Catalog, ids: np.ndarray) -> np.ndarray:
+        if self.as_indexed:
+            return catalog.light("speaker", ids)
         return self.of_unit[ids if "speaker" in catalog.about.light else catalog.index.find(ids)[0]]
 
     def columns(self, catalog: Catalog, ids: np.ndarray) -> dict[str, np.ndarray]:
@@ -143,18 +146,36 @@ def has_numbered_speakers(catalog: Catalog) -> bool:
     return are_ids and "speaker" in columns and not columns.isdisjoint({"valid", "audio_lengths", "mel_lengths"})
 
 
+def _as_json(name: str, value: Any) -> dict[str, np.ndarray]:
+    return {name: np.frombuffer(json.dumps(value).encode(), np.uint8)}
+
+
+def _hash(array: np.ndarray) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest() + str(array.shape)
+
+
 def find_speakers(
     catalog: Catalog, speaker: Callable[[str], str] | None, frozen: Sequence[str] | None, embeddings: Any
 ) -> Speakers:
+    """What takes a pass over all units is kept, unless it comes from the function `speaker`."""
     index, by_sample = catalog.index, "speaker" in catalog.about.light
-    units = np.arange(index.num_samples) if by_sample else np.flatnonzero(np.diff(index.starts))
-    found, own = _named(catalog, units, speaker)
-    used = sorted(found[number] for number in np.flatnonzero(np.bincount(own)).tolist())
+
+    @functools.cache
+    def survey() -> tuple[np.ndarray, list[str], np.ndarray]:
+        units = np.arange(index.num_samples) if by_sample else np.flatnonzero(np.diff(index.starts))
+        return units, *_named(catalog, units, speaker)
+
+    def in_use() -> dict[str, np.ndarray]:
+        _, found, own = survey()
+        return _as_json("names", sorted(found[number] for number in np.flatnonzero(np.bincount(own)).tolist()))
 
     def where(name: str) -> str:
+        units, found, own = survey()
         unit = units[(own == found.index(name)).argmax()]
         return catalog.shown(int(index.find(unit)[0] if by_sample else unit))
 
+    listed = in_use() if speaker else catalog.derived("speakers", None, in_use, portable=True).open()
+    used: list[str] = json.loads(listed["names"].tobytes())
     if frozen is not None:
         names = [composed(name) for name in strings("speakers", frozen)]
     elif speaker is None and has_numbered_speakers(catalog):
@@ -169,14 +190,22 @@ def find_speakers(
             raise LoaderError(
                 f"{where(name)}: its speaker, {name!r}, is not in speakers=. Add it, or leave out its files."
             )
-    of_unit = np.zeros(index.num_samples if by_sample else index.num_files, np.int64)
-    of_unit[units] = np.array([numbers.get(name, 0) for name in found])[own]
-    arrays = {"of_unit": of_unit, **text_column("names", [json.dumps(names)])}
-    if embeddings is not None:
-        arrays["embedding"] = _embedding_table(embeddings, names, used, where)
-    hashes = {name: hashlib.sha256(array.tobytes()).hexdigest() + str(array.shape) for name, array in arrays.items()}
-    stream = [of_unit[units].astype("<i8"), arrays.get("embedding", np.zeros(0)).astype("<f4")]
-    fingerprint = hashlib.sha256(b"".join(array.tobytes() for array in stream)).hexdigest()[:24]
-    saved = catalog.places.cache.arrays(f"speakers-{digest(hashes)}", lambda: (arrays, []))
+    table = {} if embeddings is None else {"embedding": _embedding_table(embeddings, names, used, where)}
+    as_indexed = by_sample and speaker is None and names == index.tables["speakers"]
+
+    @functools.cache
+    def numbered() -> dict[str, np.ndarray]:
+        units, found, own = survey()
+        of_unit = np.zeros(index.num_samples if by_sample else index.num_files, np.int64)
+        of_unit[units] = np.array([numbers.get(name, 0) for name in found])[own]
+        stream = [of_unit[units].astype("<i8"), table.get("embedding", np.zeros(0)).astype("<f4")]
+        fingerprint = hashlib.sha256(b"".join(array.tobytes() for array in stream)).hexdigest()[:24]
+        own_numbers = {} if as_indexed else {"of_unit": of_unit}
+        return _as_json("names", names) | _as_json("fingerprint", fingerprint) | table | own_numbers
+
+    by_function = _hash(numbered()["of_unit"]) if speaker else None
+    key = [names, by_function, list(map(_hash, table.values()))]
+    saved = catalog.derived("speaker-numbers", key, numbered, portable=speaker is None)
+    fingerprint = json.loads(saved.open()["fingerprint"].tobytes())
     nested = None if speaker else index.tables.get("nested speakers")
-    return Speakers(saved, fingerprint, digest([names, hashes["of_unit"] if speaker else None]), nested)
+    return Speakers(saved, fingerprint, digest([names, by_function]), nested, as_indexed)

@@ -24,6 +24,7 @@ from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.kinds.sentences.chunks import ROW_NUMBER
 from raydata_loaders.options import strings, whole
 from raydata_loaders.plan.batching import Batching, Budget, ByLength
+from raydata_loaders.plan.sorting import parts
 
 PAIR_KEYS = ("input_ids", "labels", "attention_mask")  # of a batch for an encoder and a decoder
 _CLOSED = "cut rows keep their closing"
@@ -100,6 +101,7 @@ class SentenceReader(Reader):
                 if self._column(name) not in self._text:
                     raise LoaderError(f"{keyword} names {name!r}, and the text columns are {some(self._text)}.")
         self._most = {self._column(name): min(most, (1 << 31) - 1) for name, most in by_column.items()}
+        self._cut = {name: self._count_cut(name, most) for name, most in self._most.items()}
         if 0 < shaping.pad < self._meta.vocab_size:
             raise LoaderError(f"pad={shaping.pad} is the id of a token. Use 0, or a number outside the vocabulary.")
 
@@ -108,10 +110,17 @@ class SentenceReader(Reader):
         own = batch_key(key)
         return own if own in self._text else next((name for name in self._text if self._keys[name] == key), key)
 
-    @functools.cached_property
-    def _cut(self) -> dict[str, int]:
-        """How many rows of each text are longer than `max_length`."""
-        return {name: int((self.catalog.light(f"{name}/length") > most).sum()) for name, most in self._most.items()}
+    def _count_cut(self, name: str, most: int) -> int:
+        """How many rows of a text are longer than `max_length`."""
+        catalog, column = self.catalog, f"{name}/length"
+
+        def count() -> dict[str, np.ndarray]:
+            lengths = catalog.index.arrays[f"sample/{column}"]
+            return {"rows": np.array([sum(np.count_nonzero(lengths[part] > most) for part in parts(len(lengths)))])}
+
+        if catalog.summary(column).greatest <= most:
+            return 0
+        return int(catalog.derived("cut", [name, most], count, portable=True).open()["rows"][0])
 
     def as_saved(self, saved: Mapping[str, Any]) -> Reader:
         """A run whose cut rows lost their closing tokens goes on so."""

@@ -97,7 +97,7 @@ def _counted(field: Field, catalog: Catalog, run: Runner) -> list[str]:
     if (values := catalog.index.tables.get("values", {}).get(field.name)) is None:
         total = catalog.index.num_samples
         step = max(
-            1, _COUNTED_BYTES // (100 + max(catalog.stored_row_bytes, int(catalog.light(f"{field.key}/length").mean())))
+            1, _COUNTED_BYTES // (100 + max(catalog.stored_row_bytes, int(catalog.summary(f"{field.key}/length").mean)))
         )
         spans = [(start, min(start + step, total)) for start in range(0, total, step)]
         calls = [Call(functools.partial(_distinct, field, *span), [str(catalog.places.base)]) for span in spans]

@@ -85,11 +85,12 @@ class TableReader(Reader):
         return np.max([self._lengths(field, ids) for field in self._measured], axis=0)
 
     def _mean_bytes(self, fields: Sequence[Field]) -> int:
-        some = np.arange(0, self._schema.rows, 1 + self._schema.rows // 1024)
-        sizes = (
-            carrier(f.dtype or "uint8").itemsize * math.prod(f.item) * self._lengths(f, some).mean() for f in fields
-        )
-        return int(sum(sizes))
+        def items(field: Field) -> float:
+            if field.ragged:
+                return self.catalog.summary(f"{field.key}/length").mean
+            return field.longest if field.kind == ARRAY else 1
+
+        return int(sum(carrier(f.dtype or "uint8").itemsize * math.prod(f.item) * items(f) for f in fields))
 
     def row_bytes(self) -> int:
         return self._mean_bytes(self._fields)

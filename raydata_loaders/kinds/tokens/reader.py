@@ -10,7 +10,6 @@ import numpy as np
 
 from raydata_loaders import buffers
 from raydata_loaders.arrays import Column, Ragged, bounds
-from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, Skipped
 from raydata_loaders.formats.records import counted_in
 from raydata_loaders.index.cache import Arrays, Chunked
@@ -57,8 +56,7 @@ class TokenReader(Reader):
         self._columns = (TOKENS, LABELLED) if self.meta.masked else (TOKENS,)
         self.documents: Arrays | None = None  # their `ids`, unless every sample is one
         if self.meta.continued:
-            key = f"documents-{digest(catalog.arrays.file.name)}"
-            self.documents = catalog.places.cache.arrays(key, lambda: (self._find_documents(), []))
+            self.documents = catalog.derived("documents", None, self._find_documents, portable=True)
 
     def _find_documents(self) -> dict[str, np.ndarray | Chunked]:
         """Also the `stretches` of all long documents, their `edges` end to end, and the `ends` of their documents."""
@@ -182,8 +180,7 @@ class TokenReader(Reader):
         return {at: self.skipped(int(ids[at]), *bad_id(value, self.meta.size).args) for at, value in found}
 
     def row_bytes(self) -> int:
-        lengths = self.catalog.index.arrays[f"sample/{_LENGTH}"]
-        return int(8 * len(self._columns) * lengths[:: 1 + len(lengths) // 4096].mean())
+        return int(8 * len(self._columns) * self.catalog.summary(_LENGTH).mean)
 
     def storage(self) -> Storage:
         starts = self.catalog.index.starts
