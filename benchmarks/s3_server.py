@@ -34,6 +34,7 @@ _MODIFIED = "Last-Modified: Thu, 01 Jan 2026 00:00:00 GMT"
 class _Bucket:
     def __init__(self, root: Path) -> None:
         self.root, self.requests, self.bytes = root, 0, 0
+        self.index_bytes = 0  # of stores' manifests, indexes and plans
         self.sizes = {str(p.relative_to(root)): p.stat().st_size for p in root.rglob("*") if p.is_file()}
         self.keys = sorted(self.sizes)
 
@@ -68,7 +69,9 @@ class _Bucket:
         key, status, headers = urllib.parse.unquote(path).removeprefix("/bucket").lstrip("/"), "200 OK", ""
         body: Any = b""
         if path == "/counts":
-            body = json.dumps({"requests": self.requests, "bytes": self.bytes}).encode()
+            body = json.dumps(
+                {"requests": self.requests, "bytes": self.bytes, "index bytes": self.index_bytes}
+            ).encode()
         elif key in self.sizes:
             body, size = self.data(key), self.sizes[key]
             headers = f'ETag: "{size}"\r\n{_MODIFIED}\r\n'
@@ -84,6 +87,7 @@ class _Bucket:
         body = b"" if method == "HEAD" else body
         if path != "/counts":
             self.requests, self.bytes = self.requests + 1, self.bytes + len(body)
+            self.index_bytes += len(body) * ("/index/" in key or key.endswith("manifest.json"))
         return head, body
 
 
