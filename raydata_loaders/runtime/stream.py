@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -29,9 +28,10 @@ _ADVICE_REQUESTS = 5000
 _STARTING_BLOCKS = 3
 
 
-def _close(pool: Pool) -> None:
+def _close(pool: Pool, metrics: Metrics) -> None:
     if not cluster.forked():
         pool.close()
+        metrics.send()
 
 
 class Stream:
@@ -57,7 +57,7 @@ class Stream:
         self._session = cluster.session()
         self._blocks: list[Block | Failure] = []
         self._tensors: Iterator[Any] = iter(())
-        self._close_pool = weakref.finalize(self, _close, self._pool)
+        self._close_pool = weakref.finalize(self, _close, self._pool, self._metrics)
         self._close_pool.atexit = False  # Ray ends its tasks by itself then.
         if self._on_ray:
             cluster.keep_if_forked(self)
@@ -148,5 +148,3 @@ class Stream:
 
     def close(self) -> None:
         self._close_pool()
-        if not sys.is_finalizing():
-            self._metrics.send()
