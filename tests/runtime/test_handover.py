@@ -19,6 +19,7 @@ import ray
 import raydata_loaders as rl
 from raydata_loaders import buffers
 from raydata_loaders.runtime import pacing, segments, tensors
+from raydata_loaders.runtime.ray import handover
 from raydata_loaders.runtime.ray.handover import LendingWorkers
 from tests import processes
 
@@ -174,6 +175,16 @@ def test_a_cancelled_task_that_goes_on_writing_spoils_no_later_block(ray_cluster
         (tmp_path / "go").touch()
         processes.until((tmp_path / "wrote").exists)
     assert (later == 1).all()
+
+
+def test_after_short_tasks_those_in_flight_end_by_themselves(ray_cluster, monkeypatch):
+    monkeypatch.setattr(handover, "_SHORT_SECONDS", 60)
+    monkeypatch.setattr(handover, "_GRACE_SECONDS", 60)
+    with contextlib.closing(LendingWorkers(None, {}, 1, 2)) as workers:
+        result_of(workers, filling(1))
+        handle = workers.submit(lambda shared: time.sleep(0.2))
+        workers.cancel(handle)
+        assert ray.get(handle.ref, timeout=0)
 
 
 def test_what_does_not_fit_in_a_segment_goes_through_the_object_store(ray_cluster):

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import pickle
 import threading
+import time
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,15 +17,19 @@ from ray import cloudpickle
 
 from raydata_loaders import buffers
 from raydata_loaders.files.memory import address
-from raydata_loaders.runtime.pool import Task
+from raydata_loaders.runtime.pool import Plain, Task
+from raydata_loaders.runtime.ray import cluster
 from raydata_loaders.runtime.ray.workers import RayWorkers, Try
 from raydata_loaders.runtime.segments import SEGMENT_BYTES, Segment, Ticket, count_in_use, open_segment
 
 _ALIGNMENT = 64
 _SMALLEST_BYTES = 1 << 14  # A few smaller arrays fit in the task's reply.
+_HARMLESS_BYTES = 4 << 20
 _MOST_LENT = 32  # to tasks, at once
 _MOST_IN_USE = 32  # in a process. Each takes two file descriptors, and a `collate_fn` may keep any number.
 _MOST_SPARE = 4
+_SHORT_SECONDS = 0.06
+_GRACE_SECONDS = 0.25
 
 
 class _Parcel(NamedTuple):
@@ -41,7 +46,8 @@ class _Parcel(NamedTuple):
     @property
     def wasteful(self) -> bool:
         """Whether much of what the task made in the segment was no part of its result."""
-        return self.used > 1.5 * sum(part.stop - part.start for part in self.parts if isinstance(part, slice))
+        sent = sum(part.stop - part.start for part in self.parts if isinstance(part, slice))
+        return self.used - sent > max(sent // 2, _HARMLESS_BYTES)
 
 
 class _Filling:
@@ -125,6 +131,8 @@ class LendingWorkers(RayWorkers):
         self._lent: dict[Try, Segment] = {}
         self._returned: list[Segment] = []
         self._in_place = True
+        self._short = False  # the last task
+        self._grace_ends: float | None = None
 
     def _segment(self) -> Segment | None:
         if len(self._lent) >= _MOST_LENT or count_in_use() >= _MOST_IN_USE:
@@ -141,14 +149,16 @@ class LendingWorkers(RayWorkers):
     def submit(self, task: Task, urgent: bool = False) -> Try:
         if (segment := self._segment()) is None:
             return super().submit(task, urgent)
-        lending = functools.partial(_run_into, segment.ticket, self._node, self._in_place, task)
-        handle = super().submit(lending, urgent)
+        partial = Plain if isinstance(task, Plain) else functools.partial
+        handle = super().submit(partial(_run_into, segment.ticket, self._node, self._in_place, task), urgent)
         self._lent[handle] = segment
         return handle
 
     def result(self, handle: Try) -> tuple[Any, float]:
         segment = self._lent.pop(handle, None)
         result, seconds = super().result(handle)
+        self._short = seconds < _SHORT_SECONDS
+        self._grace_ends = None
         if segment is None:
             return result, seconds
         is_parcel = isinstance(result, _Parcel)
@@ -157,14 +167,21 @@ class LendingWorkers(RayWorkers):
         return self._unpack(result, segment) if is_parcel else result, seconds
 
     def _unpack(self, parcel: _Parcel, segment: Segment) -> Any:
-        self._in_place = self._in_place and not parcel.wasteful
+        self._in_place = self._in_place and not (parcel.wasteful or parcel.kept)
         contents = segment.contents()
         parts = [contents[part] if isinstance(part, slice) else part for part in parcel.parts]
         return pickle.loads(parcel.pickled, buffers=parts)
 
     def cancel(self, handle: Try, force: bool = False) -> None:
         self._lent.pop(handle, None)  # Its task may go on writing.
-        super().cancel(handle, force)
+        if force or cluster.session() != self._session or not self._ends_by_itself(handle):
+            super().cancel(handle, force)
+
+    def _ends_by_itself(self, handle: Try) -> bool:
+        """Ray aborts this process if a task is cancelled just as its reply comes in. Short tasks often are."""
+        if self._grace_ends is None:
+            self._grace_ends = time.monotonic() + (_GRACE_SECONDS if self._short else 0)
+        return self.finished([handle], max(0, self._grace_ends - time.monotonic())) is not None
 
     def close(self) -> None:
         self._lent, self._returned = {}, []
