@@ -59,7 +59,7 @@ def assemble(draft: Draft, places: Places) -> Columns:
     }
     return {
         **where,
-        **_by_sample(parts, draft.light, places, draft.limits.requests),
+        **_by_sample(parts, () if about.index else draft.light, places, draft.limits.requests),
         **draft.arrays,
         **inputs,
         **{f"note/{name}": np.frombuffer(json.dumps(note).encode(), np.uint8) for name, note in notes.items()},
