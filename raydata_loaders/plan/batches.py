@@ -7,14 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from raydata_loaders.arrays import bounds, groups, ranges
-from raydata_loaders.plan.shuffle import permute, permute_each, permute_runs
+from raydata_loaders.plan.shuffle import permute, permute_each, permute_runs, permute_shifted_runs, shift_step
 from raydata_loaders.transforms.draws import key
 
 
 class Plan:
     """Batches over buckets that lie end to end. An unbucketed plan is one bucket.
 
-    Bucket b has `sizes[b]` samples, `rows[b]` to a batch. Runs of `sync` batches share a bucket.
+    Bucket b has `sizes[b]` samples, `rows[b]` to a batch. Runs of `sync` batches share a bucket. A `run` of adjacent
+    samples is shuffled as one, and may differ by bucket. With `shift`, runs begin at other places in each epoch.
     """
 
     def __init__(
@@ -24,12 +25,15 @@ class Plan:
         *,
         seed: int,
         shuffle: bool,
-        run: int = 1,
+        run: np.ndarray | int = 1,
+        shift: bool = False,
         drop_last: bool = False,
         sync: int = 1,
     ) -> None:
         self.sizes, self.rows = sizes, rows
-        self._seed, self._shuffle, self._run, self._sync = seed, shuffle, run, sync
+        self._seed, self._shuffle, self._sync = seed, shuffle, sync
+        self._runs: list[int] = np.broadcast_to(run, sizes.shape).tolist()
+        self._shift = shift
         self._starts = bounds(sizes)
         self._batches = sizes // rows if drop_last else -(-sizes // rows)
         self._run_starts = bounds(self._batches // sync)
@@ -71,7 +75,7 @@ class Plan:
         """As `places`, for each turn in the plan number `which`. They have no buckets."""
         pairs, pair = np.unique((epochs - (first := int(epochs.min()))) * len(plans) + which, return_inverse=True)
         used = [(plans[number % len(plans)], first + number // len(plans)) for number in pairs.tolist()]
-        if all(plan._shuffle and plan._run == 1 for plan, _ in used):
+        if all(plan._shuffle and plan._runs == [1] for plan, _ in used):
             return permute_each(turns, pair, [p.num_samples for p, _ in used], [p._key(epoch, 0) for p, epoch in used])
         places = np.empty_like(turns)
         for number, at in groups(pair):
@@ -82,7 +86,11 @@ class Plan:
         """The places in a bucket that an epoch serves at these turns."""
         if not self._shuffle:
             return turns
-        return permute_runs(turns, int(self.sizes[bucket]), self._run, self._key(epoch, bucket))
+        size, run = int(self.sizes[bucket]), self._runs[bucket]
+        if not self._shift or min(run, size) == 1:
+            return permute_runs(turns, size, run, self._key(epoch, bucket))
+        shift = key(self._seed, "shift", bucket) + epoch * shift_step(min(run, size))
+        return permute_shifted_runs(turns, size, run, self._key(epoch, bucket), shift)
 
     def batches(self, epoch: int, ks: np.ndarray, offset: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The samples of batches `ks` end to end, as places in the buckets, and the size of each batch.

@@ -83,3 +83,39 @@ def permute_runs(places: np.ndarray, size: int, run: int, key: int) -> np.ndarra
     moved = permute(number[full], runs, key)
     out[full] = moved * run + within[full] + spare * (moved >= gap)
     return out
+
+
+def permute_shifted_runs(places: np.ndarray, size: int, run: int, key: int, shift: int) -> np.ndarray:
+    """As `permute_runs`, with runs that begin `shift` values later. The last one goes on at 0.
+
+    All of them lie on one grid, so another `shift` gives other batches.
+    """
+    run = min(run, size)
+    runs, spare = divmod(size, run)
+    shift %= run
+    number, within = np.divmod(places, run)
+    full = number < runs
+    number[full] = permute(number[full], runs, key)
+    # The spare values trade places with the first of some run, or `drop_last` would drop the same in every epoch.
+    other = key % runs
+    traded = (within < spare) & (~full | (number == other))
+    number[traded] = runs + other - number[traded]
+    out = number * run + within + shift
+    # The values before the first run are off the grid. They alternate with the last ones, and so fit no other grid.
+    width = min(shift, size - shift)
+    around = (out >= size - width) & (out < size + width)
+    turn, side = np.divmod(out[around] - (size - width), 2)
+    out[around] = size - width + turn + side * width
+    return out % size
+
+
+@functools.lru_cache(maxsize=1024)
+def shift_step(run: int) -> int:
+    """By how much runs shift from one epoch to the next: as far as can be from a multiple of any divisor of `run`."""
+    small = np.flatnonzero(run % np.arange(1, math.isqrt(run) + 1) == 0) + 1
+    divisors = np.union1d(small, run // small)[1:]
+    steps = np.arange(run // 3, run // 3 + min(run, 1024))
+    if not len(divisors):
+        return 0
+    rests = steps[:, None] % divisors
+    return int(steps[(np.minimum(rests, divisors - rests) / divisors).min(axis=1).argmax()])
