@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,16 +24,41 @@ def count(samples: Samples) -> int:
 
 
 def concatenate(chunks: Sequence[Samples]) -> Samples:
-    """Chunks with the same keys, codings and row shapes, as one."""
+    """Chunks with the same keys and final row shapes, as one. Rows stay narrow if all are narrowed alike."""
     out: dict[str, Column | Ragged] = {}
     for name, first in chunks[0].items():
         columns: list[Any] = [chunk[name] for chunk in chunks]
-        values = np.concatenate([column.values for column in columns])
         if isinstance(first, Ragged):
+            values = np.concatenate([column.values for column in columns])
             out[name] = Ragged(values, np.concatenate([column.lengths for column in columns]))
+        elif all(column.coding == first.coding for column in columns):
+            out[name] = Column(np.concatenate([column.values for column in columns]), first.coding)
         else:
-            out[name] = Column(values, first.coding)
+            out[name] = Column.of(np.concatenate([column.wide() for column in columns]), first.coding.dtype)
     return out
+
+
+def divide(samples: Samples, parts: Iterable[np.ndarray]) -> Iterator[Samples]:
+    """For each part, the samples at those places."""
+    lists = {name: _lists(column) for name, column in samples.items() if isinstance(column, Ragged)}
+
+    def taken(name: str, column: Column | Ragged, at: np.ndarray) -> Column | Ragged:
+        if isinstance(column, Column):
+            return Column(column.values[at], column.coding)
+        values, lengths = column.values, column.lengths[at]
+        data = lists[name].take(at).buffers()[-1] or b""
+        shape = (int(lengths.sum()), *values.shape[1:])
+        return Ragged(np.ndarray(shape, values.dtype, data), lengths)
+
+    return ({name: taken(name, column, at) for name, column in samples.items()} for at in parts)
+
+
+def _lists(column: Ragged) -> pa.Array:
+    """The bytes of each sample, which Arrow copies without an index for each item."""
+    values = np.ascontiguousarray(column.values)
+    offsets = bounds(column.lengths) * math.prod(values.shape[1:]) * values.itemsize
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(values.reshape(-1).view(np.uint8))]
+    return pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
 
 
 def _arrow(values: np.ndarray) -> pa.Array:
