@@ -64,7 +64,7 @@ class Loader:
     a file, folder, glob or URI, or a list of them. All take these keywords:
 
     - `batch_size`: samples in a batch, for each rank.
-    - `seed=0`, `shuffle=True`; `shuffle_run=1`: shuffle runs of this many adjacent rows.
+    - `seed=0`, `shuffle=True`; `shuffle_run`: shuffle runs of this many adjacent rows. It is 1, or a store's own.
     - `drop_last=False`: drop short batches, and trailing ones that not every rank could match.
     - `on_error="raise"`, or `"skip"` for up to `max_errors=100` bad files or rows (None for any number).
     - `engine="ray"`, or `"inline"` for the same stream with no Ray.

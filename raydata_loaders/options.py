@@ -98,7 +98,7 @@ class SharedKeywords(TypedDict, total=False):
     """What loaders and `read_*` functions both take. `Options` has the defaults, and a test keeps the two alike."""
 
     shuffle: bool
-    shuffle_run: int
+    shuffle_run: int | None
     on_error: str
     max_errors: int | None
     cache_dir: str | os.PathLike[str] | None
@@ -176,7 +176,7 @@ class Options:
     batch_size: int | None = _option(None, Scope.CUTS)
     seed: int = _option(0, Scope.ORDER | Scope.MIXTURE)
     shuffle: bool = _option(True, Scope.ORDER)
-    shuffle_run: int = _option(1, Scope.ORDER)
+    shuffle_run: int | None = _option(None, Scope.ORDER)
     drop_last: bool = _option(False, Scope.CUTS | Scope.MIXTURE)
     on_error: str = _option("raise", Scope.RUN)
     max_errors: int | None = _option(100, Scope.RUN)
@@ -200,7 +200,7 @@ class Options:
         least = {"batch_size": 1, "seed": None, "shuffle_run": 1, "max_errors": 0, "prefetch": 0}
         for name, bound in least.items():
             value = getattr(self, name)
-            if value is not None or name not in ("batch_size", "max_errors"):
+            if value is not None or name not in ("batch_size", "shuffle_run", "max_errors"):
                 object.__setattr__(self, name, whole(name, value, bound))
         for name in ("shuffle", "drop_last", "natural_order"):
             one_of(name, getattr(self, name), (True, False))
@@ -218,8 +218,8 @@ class Options:
 
     @property
     def run(self) -> int:
-        """How many adjacent rows are shuffled as one."""
-        return self.shuffle_run if self.shuffle else 1
+        """How many adjacent rows are shuffled as one, unless a store has a default of its own."""
+        return (self.shuffle_run or 1) if self.shuffle else 1
 
     def drawn_epochs(self, epochs: np.ndarray) -> np.ndarray:
         """The epochs whose order and draws these have."""

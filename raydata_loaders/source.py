@@ -182,6 +182,9 @@ class CustomReader(Reader):
     def lengths(self, ids: np.ndarray | None, key: str | None = None) -> np.ndarray:
         return self.catalog.light(_LENGTH, ids)
 
+    def length_options(self) -> Any:
+        return None
+
     def ragged_keys(self) -> Sequence[str]:
         return [name for name, (_, _, ragged) in self._forms.items() if ragged]
 

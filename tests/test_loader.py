@@ -97,7 +97,7 @@ def test_rank_and_world_size_come_from_the_environment(loader, monkeypatch):
         ({"shufle": False}, TypeError, "Did you mean 'shuffle'"),
         ({"engine": "spark"}, rl.LoaderError, "'inline'"),
         ({"on_error": "ignore"}, rl.LoaderError, "'skip'"),
-        ({"shuffle_run": 3}, rl.LoaderError, "must divide"),
+        ({"shuffle_run": 0}, rl.LoaderError, "shuffle_run=0"),
         ({"batch_size": 999, "drop_last": True}, rl.LoaderError, "no full batch"),
         ({"limits": {"line_lenght": 1}}, TypeError, "line_length"),
         ({"ray_remote_args": {"num_cpu": 1}}, TypeError, "num_cpus"),

@@ -76,6 +76,10 @@ class Batches(WithoutCaches, abc.ABC):
         """A `shuffle_run` that would take far fewer requests where the data is not staged, if there is one."""
         return None
 
+    def gains_by_layout(self) -> bool:
+        """Whether it shuffles single rows only because no store was laid out for it."""
+        return False
+
     def part(self, dataset: str | int | None) -> Batches:
         """In a mixture, the dataset of that name or number."""
         if dataset is not None:

@@ -12,6 +12,7 @@ import numpy as np
 from raydata_loaders.arrays import bounds
 from raydata_loaders.batches.base import Batches
 from raydata_loaders.batches.planned import ReadAtOnce
+from raydata_loaders.batches.runs import LISTED_ORDER, Runs, batching_name, stored_buckets
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError, Skipped, some
 from raydata_loaders.index.catalog import Catalog
@@ -34,17 +35,21 @@ class Indexed(ReadAtOnce):
 
     def __init__(self, selection: Selection, options: Options) -> None:
         self.selection, self.reader, self.catalog = selection, selection.reader, selection.reader.catalog
-        buckets, self._stored_members = selection.buckets(options.run > 1, options.bucket_ties)
+        self.batching_name = batching_name(self.reader, options.bucket_ties)
+        runs = Runs.of(self.catalog, options, self.batching_name)
+        buckets, self._stored_members = (
+            stored_buckets(selection) if runs.as_stored else selection.buckets(runs.length > 1, options.bucket_ties)
+        )
         rows = self.reader.batching.rows(buckets, options.batch_size)
-        super().__init__(options, buckets.sizes, rows, self.reader.batching.sync)
+        self.batch_size = options.batch_size if type(self.reader.batching) is Batching else None
+        super().__init__(options, buckets.sizes, rows, self.reader.batching.sync, runs)
         if buckets.rows is None:
             options.limits.check_batch(int(np.minimum(buckets.sizes, rows).max()) * self.reader.row_bytes())
         self.rows = options.batch_size if buckets.rows is None else None
-        self.batch_size = options.batch_size if type(self.reader.batching) is Batching else None
         self.num_files = self.catalog.about.used_files
-        self.derived = ("data", "contents", FLOATS, "samples", *self.reader.derived)
+        self.derived = ("data", "contents", FLOATS, LISTED_ORDER, "samples", *self.reader.derived)
         # Runs are of rows that lie side by side, which in a pre-shuffled store are not consecutive ids.
-        self._layout = self.catalog.layout if options.run > 1 else None
+        self._layout = self.catalog.layout if runs.length > 1 else None
 
     @functools.cached_property
     def _members(self) -> np.ndarray | None:
@@ -78,7 +83,7 @@ class Indexed(ReadAtOnce):
             **self.catalog.floats(),
             "split": self.selection.splits,
             **self.plan_fingerprint(),
-            "store order": about.shuffle if self._layout else None,
+            **self.runs.fingerprint(self.catalog, self._layout is not None),
             **({"bucket_ties": "random"} if by_length and self.options.bucket_ties == "random" else {}),
             **self.reader.options(),
         }
@@ -113,11 +118,12 @@ class Indexed(ReadAtOnce):
 
     def helpful_run(self) -> int | None:
         fixed = len(self.plan.sizes) == 1 or isinstance(self.reader.batching, ByFile)
+        fixed &= "listed" not in (self.catalog.about.shuffle or {})
         if not (fixed and self.options.shuffle and (row_bytes := self.catalog.stored_row_bytes)):
             return None
         rows, wanted = self.options.batch_size or 1, _REQUEST_BYTES // row_bytes
         run = max(run for run in range(1, max(1, min(rows, wanted)) + 1) if rows % run == 0)
-        return run if run >= 4 * self.options.run else None
+        return run if run >= 4 * self.runs.length else None
 
     def skipped(self) -> Sequence[Skipped]:
         return self.catalog.index.skipped

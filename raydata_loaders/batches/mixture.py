@@ -218,6 +218,9 @@ class Mixture(Batches):
         run = math.gcd(*runs, *(each.batches.rows or 0 for each in self.members))
         return run if runs and run >= 4 * self.options.run else None
 
+    def gains_by_layout(self) -> bool:
+        return any(each.batches.gains_by_layout() for each in self.members)
+
     def skipped(self) -> Sequence[Skipped]:
         return [item for each in self.members for item in each.batches.skipped()]
 

@@ -11,6 +11,7 @@ import numpy as np
 from raydata_loaders.arrays import NO_LABEL, bounds, sum_by_row
 from raydata_loaders.batches import packed_rows
 from raydata_loaders.batches.planned import ReadAtOnce
+from raydata_loaders.batches.runs import LISTED_ORDER, Runs, StoredPacking
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError, Skipped, enforce_budget
 from raydata_loaders.index.cache import Chunked
@@ -64,7 +65,7 @@ class _Skipped(Sequence[Skipped]):
 
 class Packed(ReadAtOnce):
     catalog: Catalog
-    derived = ("data", "contents", FLOATS, "samples", "tokens")
+    derived = ("data", "contents", FLOATS, LISTED_ORDER, "samples", "tokens")
 
     def __init__(self, selection: Selection, seq_len: int, packing: str, flatten: bool, options: Options) -> None:
         """`selection` has the documents."""
@@ -77,19 +78,23 @@ class Packed(ReadAtOnce):
         if flatten and packing == "none":
             raise LoaderError('flatten=True joins all documents of a batch, and packing="none" joins none. Drop one.')
         self.row_form: packed_rows.Form = packed_rows.unpacked if packing == "none" else packed_rows.padded
+        self.batching_name = f"{packing} {seq_len}"
+        runs = Runs.of(self.catalog, options, self.batching_name)
+        self._stored = StoredPacking.of(selection, seq_len) if runs.as_stored else None
+        runs = Runs.of(self.catalog, options, None) if runs.as_stored and not self._stored else runs
         # Runs are of rows that lie side by side, and a pre-shuffled store has its documents in another order.
-        self._stored_order = packing != "best_fit" and options.run > 1 and self.catalog.layout is not None
+        self._stored_order = packing != "best_fit" and runs.length > 1 and self.catalog.layout is not None
         self._order = selection.buckets(self._stored_order, "order")[1]
         self._packer = PACKINGS[packing](seq_len)
         key = [repr(self._packer), self._stored_order and self.catalog.about.shuffle, TABLES_VERSION]
-        self._tables = selection.cached("packing", key, self._pack, portable=True)
+        self._tables = None if self._stored else selection.cached("packing", key, self._pack, portable=True)
         self.options = options
         enforce_budget(self.skipped(), options.on_error, options.max_errors)
-        self.totals = self._rows.totals
+        self.totals = (self._stored or self._rows).totals
         if not self.totals.rows:
             raise LoaderError(f"Every document is longer than seq_len={seq_len}, as is {self.skipped()[-1]}. Raise it.")
-        super().__init__(options, np.array([self.totals.rows]), np.array([options.batch_size]))
         self.rows = self.batch_size = options.batch_size
+        super().__init__(options, np.array([self.totals.rows]), np.array([options.batch_size]), runs=runs)
         self.num_files = self.catalog.about.used_files
 
     @functools.cached_property
@@ -101,7 +106,7 @@ class Packed(ReadAtOnce):
         chosen = documents if self._members is None else self._members[documents]
         return self.catalog.layout.ids(chosen) if self._stored_order and self.catalog.layout else chosen
 
-    def _documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The ids and lengths of all, a chunk at a time."""
         total = len(self.selection)
         for start in range(0, total, _CHUNK):
@@ -112,18 +117,28 @@ class Packed(ReadAtOnce):
         masked, seq_len = self.reader.meta.masked, self.seq_len
 
         def fitting() -> Iterator[np.ndarray]:
-            return (lengths * (lengths <= seq_len) if masked else lengths for _, lengths in self._documents())
+            return (lengths * (lengths <= seq_len) if masked else lengths for _, lengths in self.documents())
 
-        too_long = [ids[lengths > seq_len] for ids, lengths in self._documents()] if masked else []
+        too_long = [ids[lengths > seq_len] for ids, lengths in self.documents()] if masked else []
         tables = {name: Chunked(*table) for name, table in self._packer.tables(fitting).items()}
         return {**tables, "too_long": np.concatenate([np.zeros(0, np.int64), *too_long])}
 
     @functools.cached_property
     def _rows(self) -> Rows:
+        assert self._tables is not None
         return self._packer.rows(self._tables.open())
+
+    def too_long(self) -> np.ndarray:
+        """The ids of the documents that are never cut, and fit no row."""
+        if self._stored:
+            return self._stored.too_long
+        assert self._tables is not None
+        return self._tables.open()["too_long"]
 
     def pieces(self, ids: np.ndarray, epochs: np.ndarray, seed: int | None = None) -> Pieces:
         """Those of the rows `ids`, with the ids of their documents. `seed` stands in for that of the options."""
+        if self._stored:
+            return self._stored.pieces(ids)
         seed = self.options.seed if seed is None else seed
         counts, documents, skips, lengths = self._rows.pieces(ids, epochs, seed if self.options.shuffle else None)
         return Pieces(counts, self._ids(documents), skips, lengths)
@@ -156,7 +171,7 @@ class Packed(ReadAtOnce):
             **self.catalog.floats(),
             "split": self.selection.splits,
             **self.plan_fingerprint(),
-            "store order": about.shuffle if self._stored_order else None,
+            **self.runs.fingerprint(self.catalog, self._stored_order),
             "tokens": self.totals.tokens,
             "seq_len": self.seq_len,
             "packing": self.packing,
@@ -215,16 +230,17 @@ class Packed(ReadAtOnce):
             return None
         rows = self.options.batch_size or 1
         run = max(run for run in range(1, max(1, min(rows, _REQUEST_TOKENS // self.seq_len)) + 1) if rows % run == 0)
-        return run if run >= 4 * self.options.run else None
+        return run if run >= 4 * self.runs.length else None
 
     def skipped(self) -> Sequence[Skipped]:
-        return _Skipped(self.reader, self._tables.open()["too_long"], self.seq_len)
+        return _Skipped(self.reader, self.too_long(), self.seq_len)
 
     def notices(self) -> Sequence[Notice]:
         notices = list(self.catalog.notices)
-        if self.options.run > 1 and not self._mostly_in_order:
+        if self.runs.length > 1 and not self._mostly_in_order:
             problem = "with best-fit packing, a shuffle_run saves few requests and puts rows of like documents together"
-            notices.append(Notice("runs_of_packed_rows", "", problem, 'Pass packing="concat", or drop shuffle_run'))
+            fix = 'Pass packing="concat", or drop shuffle_run and prepare this loader with shuffle=True'
+            notices.append(Notice("runs_of_packed_rows", "", problem, fix))
         return notices
 
     def earlier_defaults(self, saved: Identity) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 import functools
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from raydata_loaders.arrays import Column, bounds, groups
 from raydata_loaders.batches.base import Batches
 from raydata_loaders.batches.blocks import Block, Stack
+from raydata_loaders.batches.runs import Runs
 from raydata_loaders.errors import LoaderError, enforce_budget
 from raydata_loaders.index.catalog import Catalog, check_indexes
 from raydata_loaders.index.reader import BadRows, Read
@@ -25,15 +28,25 @@ class Planned(Batches):
 
     by_row = True  # Whether every key has an entry for each row, so that a mixture can put rows together.
     catalog: Catalog | None = None
+    batching_name = ""  # How it forms batches, as the manifest of a store that is laid out for it says.
 
-    def __init__(self, options: Options, sizes: np.ndarray, rows: np.ndarray, sync: int = 1) -> None:
+    def __init__(
+        self, options: Options, sizes: np.ndarray, rows: np.ndarray, sync: int = 1, runs: Runs | None = None
+    ) -> None:
         """Bucket b has `sizes[b]` samples, `rows[b]` to a batch."""
-        run = options.run
-        if options.batch_size and options.batch_size % run and (rows == options.batch_size).all():
-            raise LoaderError(f"shuffle_run={run} must divide batch_size={options.batch_size}, so that no run is cut.")
         self.options = options
+        self.runs = runs = runs or Runs(options.run)
+        # Where buckets take turns, a longer run than a batch would only cut batches in two.
+        run = np.minimum(runs.length, rows) if runs.shift and not self.batch_size else runs.length
         self.plan = Plan(
-            sizes, rows, seed=options.seed, shuffle=options.shuffle, run=run, drop_last=options.drop_last, sync=sync
+            sizes,
+            rows,
+            seed=options.seed,
+            shuffle=options.shuffle,
+            run=run,
+            shift=runs.shift,
+            drop_last=options.drop_last,
+            sync=sync,
         )
         self.num_samples, self.num_batches = self.plan.num_samples, self.plan.num_batches
         if not self.num_batches:
@@ -108,7 +121,21 @@ class Planned(Batches):
         as_read = self._padding_as_read()
         changed = [f"{name}={fill}" for name, fill in self._other_padding().items() if fill != as_read.get(name, 0)]
         padding = {"pad_values": ", ".join(sorted(changed))} if changed else {}
-        return {"samples": self.num_samples, **self.options.fingerprint(), **padding}
+        return {"samples": self.num_samples, **self.options.fingerprint(), "shuffle_run": self.runs.length, **padding}
+
+    def as_saved(self, saved: Mapping[str, Any]) -> Batches:
+        """Where a store has the say on `shuffle_run`, a run goes on with the one that it has had."""
+        run, options = saved.get("shuffle_run"), self.options
+        laid_out = self.catalog is not None and "run" in (self.catalog.about.shuffle or {})
+        by_default = laid_out and options.shuffle and options.shuffle_run is None
+        if by_default and saved.get("shuffle") and type(run) is int and run > 0 and run != self.runs.length:
+            return self.with_options(replace(options, shuffle_run=run)).as_saved(saved)
+        return super().as_saved(saved)
+
+    def gains_by_layout(self) -> bool:
+        if self.catalog is None or not self.options.shuffle or self.options.shuffle_run:
+            return False
+        return (self.catalog.about.shuffle or {}).get("batching") != self.batching_name
 
 
 class ReadAtOnce(Planned):

@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     store = command("prepare", _prepare, "preprocess once on the cluster, into a store that the same recipe opens")
     data_flags(store, "ray")
     store.add_argument("out", metavar="OUT", help="a new folder or URI, or an earlier store to bring up to date")
-    store.add_argument("--shuffle", action="store_true", help="store the rows shuffled, for use with shuffle_run")
+    store.add_argument("--shuffle", action="store_true", help="shuffle the rows, and lay them out for few requests")
 
     verify = command("verify", _verify, "check every shard of a store against its checksum")
     verify.add_argument("store", metavar="STORE", help="a folder or URI")

@@ -149,7 +149,7 @@ def _contents(kind: Kind, found: dict[str, Any]) -> list[str]:
         f"  steps      {found['steps']:,} an epoch, at batch size {found['batch_size']} "
         f"and world size {found['world_size']}",
     ]
-    advice = f"; shuffle_run={found['helpful_run']} would take fewer" if found["helpful_run"] else ""
+    advice = "; a store from prepare --shuffle would take fewer" if found["helpful_run"] else ""
     lines.append(f"  read       {found['access']}: {_ACCESS[found['access']]}{advice}")
     lines += kind.summary_lines(found)
     if padding := found.get("padding"):

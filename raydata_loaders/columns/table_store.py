@@ -7,7 +7,7 @@ import json
 import math
 import zlib
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,9 +23,10 @@ from raydata_loaders.digests import digest
 from raydata_loaders.files.location import Location
 from raydata_loaders.index.scanner import Call, Runner
 from raydata_loaders.index.store import checked
-from raydata_loaders.index.store.manifest import Input, Manifest
+from raydata_loaders.index.store.manifest import Input, Manifest, finished_manifest
 from raydata_loaders.index.store.writer import StoreIndex, Written, parked, read_shard, write_shard
 from raydata_loaders.plan import sketch
+from raydata_loaders.plan.layout import PLAIN, suited_run
 from raydata_loaders.plan.sketch import FLOATS, Sketch
 from raydata_loaders.transforms import draws
 
@@ -148,7 +149,15 @@ class TableIndex:
         }
         return digest(marks)
 
-    def finish(self) -> dict[str, int]:
+    def _runs(self, rows: int) -> dict[str, Any] | None:
+        """The manifest's `shuffle`, for rows whose ids are in a random order."""
+        earlier = finished_manifest(self._folder)
+        if earlier and earlier.contents == self._contents():  # States may depend on how these rows were read.
+            return earlier.shuffle
+        run = suited_run(1, rows, sum(shard.bytes for shard in self._store.shards))
+        return {"seed": None, "within": None, "batching": PLAIN, "run": run}
+
+    def finish(self, shuffled: bool = False) -> dict[str, int]:
         assert self._schema is not None
         schema = finished(self._schema)
         few = {name: sorted(values) for name, values in self._values.items() if values is not None}
@@ -159,6 +168,7 @@ class TableIndex:
             meta={"schema": schema.dump()},
             tables={"values": few, UNORDERED: self._key is None, **floats},
             inputs=[Input("dataset", 0, 0, schema.rows)],
+            shuffle=self._runs(schema.rows) if shuffled else None,
             light=[KEY] if self._key else [],
             contents=self._contents(),
         )

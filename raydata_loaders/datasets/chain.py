@@ -125,5 +125,5 @@ def maker_of_dataset(dataset: Any) -> BlockMaker:
             maps.append(_function(step))
         else:
             raise _refusal(step, "may change which rows there are or where they lie, so batches cannot be planned")
-    batches = origin.batches(replace(options, batch_size=options.run))
+    batches = origin.batches(replace(options, batch_size=1))
     return BlockMaker(functools.reduce(_bucketed, buckets, batches), tuple(maps))

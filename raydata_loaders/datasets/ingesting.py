@@ -114,4 +114,4 @@ def write_table_store(
                 index.add(shard)
         except BadData as bad:
             raise LoaderError(f"In the Dataset, {bad} {folder} has no new store.") from None
-        return Prepared(index.finish(), written.stats())
+        return Prepared(index.finish(shuffle), written.stats())

@@ -36,4 +36,4 @@ def packed_dataset(packed: Packed, options: DatasetOptions) -> ray.data.Dataset:
     warn_of(packed.skipped(), packed.notices())
     row_bytes = packed.seq_len * (12 if options.narrow else 24)
     rows, origin = functools.partial(_rows, packed), Origin(packed.with_options, options)
-    return dataset_from("Tokens", rows, packed.num_samples, row_bytes, origin, packed=True)
+    return dataset_from("Tokens", rows, packed.num_samples, row_bytes, origin, packed.runs, packed=True)

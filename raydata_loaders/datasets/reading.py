@@ -12,6 +12,7 @@ import pyarrow as pa
 import ray.data
 
 from raydata_loaders.batches.rows import RowBatches, named, rows_of
+from raydata_loaders.batches.runs import Runs, slots_in_order
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.datasets.arrow import table_of
 from raydata_loaders.datasets.executions import Draw, Executions, PendingDraw, Varies
@@ -24,6 +25,7 @@ from raydata_loaders.index.reader import Request
 from raydata_loaders.notices import warn_of
 from raydata_loaders.options import DatasetOptions
 from raydata_loaders.plan.batches import Plan
+from raydata_loaders.plan.layout import PLAIN
 
 _BLOCK_BYTES = 16 << 20
 _MOST_ROWS = 1 << 16
@@ -33,10 +35,10 @@ MakeRows = Callable[[np.ndarray, Draw], Rows]
 
 
 def _block(kept: PerWorker, number: int, draw: Any) -> pa.Table:
-    make, count, step, options = kept.get()
-    plan = Plan(np.array([count]), np.array([step]), seed=draw.seed, shuffle=options.shuffle, run=options.run)
+    make, count, step, shuffle, runs, narrow = kept.get()
+    plan = Plan(np.array([count]), np.array([step]), seed=draw.seed, shuffle=shuffle, run=runs.length, shift=runs.shift)
     places = plan.batches(draw.epoch, np.array([number]))[0]
-    return table_of(named(make(places, draw), options.narrow))
+    return table_of(named(make(places, draw), narrow))
 
 
 def _makers(kept: PerWorker, blocks: int, executions: Executions) -> Makers:
@@ -45,7 +47,7 @@ def _makers(kept: PerWorker, blocks: int, executions: Executions) -> Makers:
 
 
 def dataset_from(
-    name: str, make: MakeRows, count: int, row_bytes: int, origin: Origin, *, packed: bool = False
+    name: str, make: MakeRows, count: int, row_bytes: int, origin: Origin, runs: Runs, *, packed: bool = False
 ) -> ray.data.Dataset:
     """`count` rows of about `row_bytes` each. A shuffled block is a stretch of the permutation, read where it lies."""
     options = origin.options
@@ -53,7 +55,8 @@ def dataset_from(
     spread = count // int(2 * ray.cluster_resources().get("CPU", 1) or 1)
     step = 1 << max(1, min(_BLOCK_BYTES // max(1, row_bytes), _MOST_ROWS, spread)).bit_length() - 1
     rows = [min(step, count - start) for start in range(0, count, step)]
-    makers = functools.partial(_makers, PerWorker((make, count, step, options)), len(rows), Executions(options))
+    kept = PerWorker((make, count, step, options.shuffle, runs, options.narrow))
+    makers = functools.partial(_makers, kept, len(rows), Executions(options))
     varies = Varies.under(options, packed)
     return from_functions(name, makers, rows, varies, origin, **(options.ray_remote_args or {}))
 
@@ -65,9 +68,10 @@ class _Samples:
     selection: Selection
     members: Arrays | None
     options: DatasetOptions
+    runs: Runs
 
     def _ids(self, places: np.ndarray) -> np.ndarray:
-        layout = self.selection.reader.catalog.layout if self.options.run > 1 else None
+        layout = self.selection.reader.catalog.layout if self.runs.length > 1 else None
         chosen = places if self.members is None else self.members.open()["ids"][places]
         return chosen if layout is None else layout.ids(chosen)
 
@@ -84,9 +88,9 @@ def dataset_of(selection: Selection, options: DatasetOptions) -> ray.data.Datase
     reader, members = selection.reader, selection.subset
     catalog = reader.catalog
     warn_of(catalog.index.skipped, catalog.notices)
-    if members is not None and options.run > 1 and catalog.layout is not None:
-        ids = members.open()["ids"]
-        members = selection.cached("slots", None, lambda: {"ids": np.sort(catalog.slots(ids))})
-    rows = _Samples(selection, members, options)
+    runs = Runs.of(catalog, options, PLAIN)
+    if members is not None and runs.length > 1 and catalog.layout is not None:
+        members = slots_in_order(selection)
+    rows = _Samples(selection, members, options, runs)
     origin = Origin(functools.partial(RowBatches, selection), options)
-    return dataset_from(catalog.about.recipe.title(), rows, len(selection), reader.row_bytes(), origin)
+    return dataset_from(catalog.about.recipe.title(), rows, len(selection), reader.row_bytes(), origin, runs)

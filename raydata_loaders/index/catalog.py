@@ -27,7 +27,7 @@ from raydata_loaders.index.store.plans import stored_arrays
 from raydata_loaders.notices import Notice, merged, refuse_doubts
 from raydata_loaders.options import Limits
 from raydata_loaders.pickling import WithoutCaches
-from raydata_loaders.plan.layout import Layout
+from raydata_loaders.plan.layout import Layout, layout_of
 from raydata_loaders.plan.sketch import FLOATS
 
 
@@ -109,8 +109,7 @@ class Catalog(WithoutCaches):
 
     @functools.cached_property
     def layout(self) -> Layout | None:
-        shuffled = self.about.shuffle
-        return layout_of(shuffled, self.index) if shuffled else None
+        return layout_of(self.about.shuffle, self.index.starts, self.index.arrays)
 
     @functools.cached_property
     def _staged(self) -> np.ndarray:
@@ -230,7 +229,3 @@ def _damaged(index: Index, places: Places, number: int, first: int, last: int) -
         f"{places.file(ref).location}: the file is damaged, or was replaced: bytes {first:,} to {last:,} fail their "
         "checksum. Run prepare again, which redoes only such shards, or restore the file."
     )
-
-
-def layout_of(shuffled: dict[str, Any], index: Index) -> Layout:
-    return Layout(shuffled["seed"], np.asarray(index.starts) if shuffled["within"] == "file" else index.starts[[0, -1]])

@@ -146,6 +146,10 @@ class Reader(WithoutCaches, abc.ABC):
         """
         return self.catalog.light(f"{key}/length", ids)
 
+    def length_options(self) -> Any:
+        """All that `lengths` depends on besides the data, or more. JSON-able."""
+        return self.options()
+
     def locate(self, sample: int) -> dict[str, Any]:
         files, rows = self.catalog.index.find(np.array([sample]))
         return {"file": self.catalog.shown(int(files[0])), **self.place(sample, int(rows[0]))}

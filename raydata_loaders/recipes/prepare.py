@@ -35,7 +35,7 @@ def _maker_of_dataset(dataset: Dataset) -> BlockMaker:
     maker = maker_of_dataset(dataset)
     usual = max(1, min(_BATCH_ROWS, _BATCH_BYTES // samples_of(maker.batches).row_bytes()))
     rows = max((each.batch_size for each in maker.maps if each.batch_size), default=usual)
-    return maker_of(Loader(maker).with_options(batch_size=rows, shuffle_run=1))
+    return maker_of(Loader(maker).with_options(batch_size=rows))
 
 
 def _store_of_samples(
@@ -48,7 +48,7 @@ def _store_of_samples(
             'format="parquet".'
         )
     reader = batches.reader.freezing() if freeze_draws and isinstance(batches.reader, CustomReader) else batches.reader
-    return write_store(reader, batches.options, out, shuffle, shard_bytes, overwrite)
+    return write_store(batches, reader, out, shuffle, shard_bytes, overwrite)
 
 
 def prepare(
@@ -77,9 +77,9 @@ def prepare(
     shards, and `bytes`, as a dict. Its `skipped` lists the bad data, and its `stats()` gives Ray Data's account.
 
     `key` names a column of unique values, by which a stable split of the store goes. A Dataset's store is sorted by it,
-    so that another run of the pipeline gives the same ids. `shuffle=True` stores the rows in a random order, so that a
-    long `shuffle_run` still mixes well. A `Source` whose samples depend on its draws is refused, unless
-    `freeze_draws=True` keeps one draw for all epochs.
+    so that another run of the pipeline gives the same ids. `shuffle=True` stores the samples in a random order in which
+    the loader's batches are adjacent, so that a batch costs about one request. A `Source` whose samples depend on its
+    draws is refused, unless `freeze_draws=True` keeps one draw for all epochs.
     """
     shard_bytes = whole("shard_bytes", shard_bytes)
     one_of("format", format, ("store", "parquet"))

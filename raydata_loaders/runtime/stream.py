@@ -139,11 +139,14 @@ class Stream:
         elapsed = time.perf_counter() - self._began
         if not tally.advised and tally.traffic.requests > _ADVICE_REQUESTS and self._waited > elapsed / 4:
             tally.advised = True
-            if self._batches.summary(0, 1)["access"] == "ranged" and (run := self._batches.helpful_run()):
+            batches, traffic = self._batches, tally.traffic
+            if batches.gains_by_layout() and batches.summary(0, 1)["access"] == "ranged":
+                run = batches.helpful_run()
+                other = f" If neighbouring rows are not alike, shuffle_run={run} does as well." if run else ""
                 warn(
-                    f"Training waits for requests: {tally.traffic.requests:,} so far, of "
-                    f"{tally.traffic.bytes // tally.traffic.requests:,} bytes each. shuffle_run={run} fetches {run} "
-                    "adjacent rows in one. It changes the order; if neighbours are alike, prepare with shuffle=True."
+                    f"Training waits for requests: {traffic.requests:,} so far, of "
+                    f"{traffic.bytes // traffic.requests:,} bytes each. prepare(loader, out, shuffle=True) writes a "
+                    f"store in which this loader's batches are adjacent.{other}"
                 )
 
     def close(self) -> None:

@@ -186,7 +186,7 @@ def test_a_store_gives_the_stream_of_its_files_at_any_row_length(kind, shuffle, 
         corpus = docs.megatron(tmp_path / "bins" / "b.bin", docs.ended(range(1, 40))).parent
     assert rl.prepare(load(corpus, 32, **options), tmp_path / "store", shuffle=shuffle, shard_bytes=500)["shards"] > 1
     for more in ({"seq_len": 32}, {"seq_len": 50, "packing": "best_fit" if options else "concat"}):
-        raw, stored = load(corpus, **options, **more), load(tmp_path / "store", **more)
+        raw, stored = load(corpus, **options, **more), load(tmp_path / "store", shuffle_run=1, **more)
         assert stored.state_dict() == raw.state_dict()
         assert_same(stored, raw)
         for one, other in zip(raw.locate(1)["documents"], stored.locate(1)["documents"], strict=True):
@@ -200,7 +200,7 @@ def test_runs_of_a_shuffled_store_keep_every_token_and_runs_of_best_fit_get_a_no
     rl.prepare(load(corpus), tmp_path / "store", shuffle=True)
     runs = load(tmp_path / "store", packing="concat", shuffle_run=4)
     assert docs.documents(runs) == docs.as_bytes(TEXTS)
-    order = [piece["document"] for row in range(5) for piece in runs.locate(row)["documents"]]
+    order = [piece["document"] for row in range(20) for piece in runs.locate(row)["documents"]]
     assert order != sorted(order)
     assert sorted(sum(map(docs.documents, runs.split([0.5, 0.5])), [])) == sorted(docs.as_bytes(TEXTS))
     with pytest.warns(UserWarning, match='Pass packing="concat"'):

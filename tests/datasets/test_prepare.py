@@ -33,6 +33,7 @@ def test_a_store_gives_the_raw_stream_and_takes_its_state(recipe, shuffle, shard
     for gone in (tmp_path / "raw", cache):
         shutil.rmtree(gone)
     store = load(shutil.move(tmp_path / "out", tmp_path / "moved"), engine="inline")
+    store = store.with_options(shuffle_run=1) if shuffle else store
     assert_equivalent(store, expected)
     assert store.state_dict() == state
     assert store.locate(5) == {**place, "file": os.path.relpath(place["file"], tmp_path / "raw")}
@@ -183,7 +184,7 @@ def test_the_store_of_a_users_source_needs_no_files_and_freezes_draws_only_if_as
     assert not (tmp_path / "store").exists()
     rl.prepare(raw, tmp_path / "store", shuffle=shuffle, freeze_draws=True, shard_bytes=40)
     shutil.rmtree(tmp_path / "raw")
-    store = load(tmp_path / "store")
+    store = load(tmp_path / "store").with_options(shuffle_run=1)
     assert_same(store, expected)
     assert [item["id"] for item in store.stats()["skipped"]] == [2]
     with pytest.raises(rl.LoaderError, match="draws was None"):

@@ -178,9 +178,9 @@ def test_a_store_has_the_stream_the_classes_and_the_strings_of_its_files(shuffle
     rl.prepare(named, tmp_path / "named", shuffle=shuffle, shard_bytes=100)
     rl.prepare(everything, tmp_path / "all", shuffle=shuffle)
     shutil.rmtree(tmp_path / "raw")
-    assert_same(store := load(tmp_path / "named"), expected)
+    assert_same(store := load(tmp_path / "named", shuffle_run=1), expected)
     assert store.state_dict() == named.state_dict() and store.labels == named.labels
-    assert_same(load(tmp_path / "all", columns=["kind", "tokens"]), expected)
+    assert_same(load(tmp_path / "all", columns=["kind", "tokens"], shuffle_run=1), expected)
     assert load(tmp_path / "all").locate(9) == {"file": "b.parquet", "row": 5, "kind": "ant", "note": "j"}
 
 

@@ -106,7 +106,7 @@ def test_one_uneven_session_gives_all_their_lengths_also_in_a_store_that_had_non
     assert unpadded(loader) == listed([*SPIKES, *TRIALS, *wide]) and len(loader.stats()["skipped"]) == 1
     for shuffle in (False, True):
         rl.prepare(loader, store, shard_bytes=900, shuffle=shuffle)
-        assert_same(load(store, **options), loader.with_options())
+        assert_same(load(store, shuffle_run=1, **options), loader.with_options())
 
 
 def test_a_long_trial_costs_no_other_trial_anything(tmp_path):

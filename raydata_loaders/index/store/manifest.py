@@ -123,6 +123,16 @@ def read_manifest(folder: Location) -> Manifest:
     return _typed(saved)
 
 
+def finished_manifest(folder: Location) -> Manifest | None:
+    """That of an earlier run, if one got so far and it is sound."""
+    try:
+        return read_manifest(folder)
+    except StorageError:
+        raise
+    except LoaderError:
+        return None
+
+
 def _typed(saved: dict[str, Any]) -> Manifest:
     def form(name: str, dtype: str, shape: list[int], coding: list[Any], ragged: bool) -> Form:
         return Form(name, dtype, tuple(shape), Coding(coding[0], coding[1], tuple(coding[2])), ragged)

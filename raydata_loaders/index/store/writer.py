@@ -24,6 +24,7 @@ from raydata_loaders.index.store.shards import Samples
 
 _PARKED_BYTES = 32 << 10
 _PARKED_AT_ONCE = 32
+_CHUNK = 1 << 21
 _LISTED_INPUTS = 1000  # Any more are in the index, so that the manifest stays small.
 
 
@@ -100,6 +101,11 @@ def parked(folder: Location, written: Written) -> Written:
     return written._replace(packed=name)
 
 
+def _in_chunks(values: np.ndarray) -> Chunked:
+    starts = range(0, len(values), _CHUNK)
+    return Chunked(values.dtype.name, values.shape, lambda: (values[start : start + _CHUNK] for start in starts))
+
+
 class StoreIndex:
     """Collects the shards of a store in order. Their share of the index waits on the disk, since it can be large."""
 
@@ -129,9 +135,10 @@ class StoreIndex:
         self._spool.seek(0)
         return map(self._spool.read, self._sizes)
 
-    def _write_index(self, manifest: Manifest) -> Manifest:
+    def _write_index(self, manifest: Manifest, more: Mapping[str, np.ndarray]) -> Manifest:
         self._spool_waiting()
         arrays: dict[str, np.ndarray | Chunked] = dict(checked.joined(self._shares))
+        arrays |= {name: _in_chunks(values) for name, values in more.items()}
         if len(manifest.inputs) > _LISTED_INPUTS:
             columns, summary = input_columns(manifest.inputs)
             arrays |= columns
@@ -143,10 +150,19 @@ class StoreIndex:
         size = (self._folder / name).write(writer.chunks).size
         return dataclasses.replace(manifest, index=name, array_files={name: {"bytes": size, **writer.contents}})
 
-    def finish(self, manifest: Manifest, plans: Mapping[str, Arrays] | None = None) -> dict[str, int]:
-        """Write the index, the `plans` by their keys, and `manifest` with these shards. Returns what `prepare` does."""
+    def finish(
+        self,
+        manifest: Manifest,
+        plans: Mapping[str, Arrays] | None = None,
+        more: Mapping[str, np.ndarray] | None = None,
+    ) -> dict[str, int]:
+        """Write the index with `more` arrays, the `plans` by their keys, and `manifest` with these shards.
+
+        Returns what `prepare` does.
+        """
+        manifest = dataclasses.replace(manifest, shards=self.shards, forms=list(self._forms))
         with self._spool:
-            manifest = self._write_index(dataclasses.replace(manifest, shards=self.shards, forms=list(self._forms)))
+            manifest = self._write_index(manifest, more or {})
         write_manifest(self._folder, with_plans(self._folder, manifest, plans or {}))
         return {
             "samples": sum(shard.rows for shard in self.shards),

@@ -182,6 +182,9 @@ class AudioReader(Reader):
         most = self._renderer.most_frames(self.catalog.light("frames", ids), min(self._shaping.speed, default=1))
         return np.full_like(most, self._renderer.width) if self._renderer.width else most
 
+    def length_options(self) -> Any:
+        return [min(self._shaping.speed, default=None), self._renderer.width]
+
     def overlong(self, frames: np.ndarray) -> np.ndarray:
         """Whether the features would have to cut utterances of so many frames."""
         shaping = self._shaping

@@ -196,6 +196,9 @@ class SentenceReader(Reader):
             return self._lengths(self._column(key), ids)
         return np.max([self._lengths(name, ids) for name in self._text], axis=0)
 
+    def length_options(self) -> Any:
+        return self._most
+
     def _labels(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         return {name: self.catalog.light(name, ids) for name in self._meta.labels}
 

@@ -84,6 +84,9 @@ class TableReader(Reader):
     def lengths(self, ids: np.ndarray | None, key: str | None = None) -> np.ndarray:
         return np.max([self._lengths(field, ids) for field in self._measured], axis=0)
 
+    def length_options(self) -> Any:
+        return sorted(field.key for field in self._measured)
+
     def _mean_bytes(self, fields: Sequence[Field]) -> int:
         def items(field: Field) -> float:
             if field.ragged:

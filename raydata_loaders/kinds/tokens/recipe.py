@@ -200,4 +200,4 @@ def read_tokens(
     documents, chosen = _documents(paths, given, chosen, chosen.subset), replace(chosen, subset=None)
     if seq_len is None:
         return as_dataset(documents, chosen)
-    return packed_dataset(Packed(documents, seq_len, packing, False, replace(chosen, batch_size=chosen.run)), chosen)
+    return packed_dataset(Packed(documents, seq_len, packing, False, replace(chosen, batch_size=1)), chosen)
