@@ -94,3 +94,13 @@ def test_a_state_from_before_a_last_step_with_fillers_resumes_with_the_same_rows
     (step,) = run_ranks(rows(), 4, case["state"])[0]
     assert [batch["id"].tolist() for batch in step] == [half for ids in case["rest"] for half in (ids[:2], ids[2:])]
     assert all(batch["valid"].all() for batch in step)
+
+
+@pytest.mark.parametrize("case", cases(V3 / "laid_out"), ids=lambda case: case["store"])
+def test_a_store_that_is_laid_out_keeps_its_default_run_and_its_order(case):
+    loader = getattr(rl, case["recipe"])(V3 / "laid_out" / case["store"], engine="inline", **case["options"])
+    loader = loader.split(case["split"], stable=False)[0] if case["split"] else loader
+    from_the_top = [batch["id"].tolist() for batch in loader.with_options().iter_torch_batches(epoch=2)]
+    assert from_the_top[2:] == rest(loader, case) == case["rest"]
+    loader.load_state_dict(case["state"])
+    assert {key: values.tolist() for key, values in next(iter(loader)).items()} == case["batch"]
