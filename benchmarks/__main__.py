@@ -10,6 +10,7 @@ from benchmarks import (
     gpu,
     growth,
     images,
+    layout,
     light,
     masks,
     release,
@@ -30,6 +31,7 @@ SUITES = {
     "endurance": endurance.run,
     "release": release.run,
     "storage": storage.run,
+    "layout": layout.run,
     "growth": growth.run,
     "light": light.run,
     "train": train.run,
@@ -48,7 +50,7 @@ parser = argparse.ArgumentParser(
 )
 parser.add_argument("suite", nargs="?", choices=list(SUITES), default="speed")
 parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS), help="speed and scale")
-parser.add_argument("--only", default="", help="run only what has this in its label; storage takes a|b")
+parser.add_argument("--only", default="", help="run only what has this in its label; storage and layout take a|b")
 parser.add_argument("--repeats", type=int, default=3, help="speed: alternating repeats")
 parser.add_argument("--seconds", type=float, default=5, help="to time a peer; ours on Ray gets longer")
 parser.add_argument("--against", default="568d1e4", help="release: the commit to compare with")

@@ -32,17 +32,18 @@ def _shards(raw: Path) -> Iterator[np.ndarray]:
     return (half for path in sorted(raw.glob("*.pt")) for half in np.split(torch.load(path)["x"].numpy(), 2))
 
 
+def to_litdata(raw: Path, out: Path) -> None:
+    from litdata.streaming import Cache
+
+    cache = Cache(str(out), chunk_bytes="16MB")
+    for number, row in enumerate(itertools.chain.from_iterable(_shards(raw))):
+        cache[number] = row
+    cache.done()
+    cache.merge()
+
+
 def convert(raw: Path, scratch: Path) -> None:
-    """Each peer's own format. Their shards have 64 MB, as they advise."""
-
-    def to_litdata(out: Path) -> None:
-        from litdata.streaming import Cache
-
-        cache = Cache(str(out), chunk_bytes="64MB")
-        for number, row in enumerate(itertools.chain.from_iterable(_shards(raw))):
-            cache[number] = row
-        cache.done()
-        cache.merge()
+    """Each peer's own format."""
 
     def to_tars(out: Path) -> None:
         import io
@@ -53,7 +54,7 @@ def convert(raw: Path, scratch: Path) -> None:
                     (member := tarfile.TarInfo(f"{number}-{at}.bin")).size = ROW_BYTES
                     archive.addfile(member, io.BytesIO(row.tobytes()))
 
-    for library, fill in (("litdata", to_litdata), ("webdataset", to_tars)):
+    for library, fill in (("litdata", functools.partial(to_litdata, raw)), ("webdataset", to_tars)):
         if importlib.util.find_spec(library):
             once(scratch / "bucket" / library, fill)
 
