@@ -164,7 +164,8 @@ class Extent:
     def _with_neighbours(self, pages: np.ndarray) -> np.ndarray:
         """The first batches wait for no byte that they do not need. An epoch needs all, so later requests grow."""
         self._loads += 1
-        if self._loads <= _EXACT_LOADS or not (self._kept or self._count <= _MOST_IN_MEMORY):
+        has_room = (self._kept and not self._in_memory) or self._count <= _MOST_IN_MEMORY
+        if self._loads <= _EXACT_LOADS or not has_room:
             return pages
         most = max(_FREE_PAGES, _PAGES_AHEAD // len(pages))
         width = 1 << min(self._loads - _EXACT_LOADS, most.bit_length() - 1)
