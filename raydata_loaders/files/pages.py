@@ -35,6 +35,7 @@ _MOST_IN_MEMORY = 1 << 13  # pages of each array that has no room on the disk
 _EXACT_LOADS = 4
 _FREE_PAGES = 16  # A request for so many takes hardly longer than one for a single page.
 _PAGES_AHEAD = 1024
+_SOON_WHOLE = 64 * _PAGES_AHEAD  # In a larger array, long requests would slow a run for long before they save any.
 
 
 class PageSums:
@@ -167,7 +168,7 @@ class Extent:
         has_room = (self._kept and not self._in_memory) or self._count <= _MOST_IN_MEMORY
         if self._loads <= _EXACT_LOADS or not has_room:
             return pages
-        most = max(_FREE_PAGES, _PAGES_AHEAD // len(pages))
+        most = max(_FREE_PAGES, _PAGES_AHEAD // len(pages)) if self._count <= _SOON_WHOLE else _FREE_PAGES
         width = 1 << min(self._loads - _EXACT_LOADS, most.bit_length() - 1)
         firsts = np.unique(pages // width) * width
         if len(firsts) * width > _ROUND:
