@@ -111,6 +111,7 @@ class _Kept:
         self.copy = copy
         self.pages = copy.data[: count * PAGE].reshape(count, PAGE)
         self.known = np.zeros(count, bool)
+        self.complete = False
         self._sums = copy.data[count * PAGE :].view(np.uint32)
 
     def missing(self, pages: np.ndarray) -> np.ndarray:
@@ -118,6 +119,7 @@ class _Kept:
         there = pages[self._sums[pages] != 0]
         found = np.array([crc32(self.pages[page].data, 1) for page in there.tolist()], np.uint32)
         self.known[there[found == self._sums[there]]] = True
+        self.complete = self.complete or (len(there) > 0 and bool(self.known.all()))
         return pages[~self.known[pages]]
 
     def keep(self, pages: np.ndarray, data: np.ndarray) -> None:
@@ -214,6 +216,11 @@ class Extent:
             extent._keep(own, data[start:stop])
         out[due] = data[wanted[0][1].searchsorted(pages[due])]
         return out
+
+    def mapped(self) -> np.ndarray | None:
+        """All of it as a memory map, once this process has found each page sound."""
+        kept = self._kept
+        return kept.copy.data if kept and kept.complete and not any_cut_short([kept.copy.data]) else None
 
     def rows(self, offsets: np.ndarray, width: int, also: Also = list) -> np.ndarray:
         """The `width` bytes at each of `offsets`, which are multiples of it, as a new array `[N, width]` uint8."""

@@ -73,6 +73,8 @@ class Paged(NDArrayOperatorsMixin):
         return data.view(self.dtype).reshape((*ids.shape, *self.shape[1:]))
 
     def __getitem__(self, at: Any) -> Any:
+        if (data := self._extent.mapped()) is not None:
+            return np.ndarray(self.shape, self.dtype, data)[at]
         if isinstance(at, slice):
             chosen = range(len(self))[at]
             if chosen.step == 1:
