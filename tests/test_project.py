@@ -9,8 +9,8 @@ from raydata_loaders.kinds.registry import KINDS
 from tests import processes
 from tests.conftest import ROOT
 
-LAYERS = ["cli", "integrations", "kinds", "recipes", "loader", "results", "datasets", "runtime", "batches", "source"]
-LAYERS += ["columns", "index", "formats", "plan", "transforms", "files"]
+LAYERS = ["cli", "integrations", "kinds", "recipes", "loader", "results", "datasets", "choosing", "runtime", "batches"]
+LAYERS += ["source", "columns", "index", "formats", "plan", "transforms", "files"]
 LAYERS += ["arrays", "buffers", "options", "groups", "keys", "notices", "user_code"]
 LAYERS += ["terminal", "digests", "pickling", "errors"]
 

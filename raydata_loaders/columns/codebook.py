@@ -5,6 +5,7 @@ A scan saves its rows in chunks, counts what those hold in a `Tally`, builds a `
 
 from __future__ import annotations
 
+import base64
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,14 @@ def save_table(out: PartWriter, table: pa.Table) -> FileRef:
 
 def load_table(cache: Cache, ref: FileRef) -> pa.Table:
     return pa.ipc.open_stream(cache.read(ref)).read_all()
+
+
+def packed_schema(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def unpacked_schema(packed: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(packed)))
 
 
 @dataclass

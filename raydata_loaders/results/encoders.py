@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from raydata_loaders.columns.arrow_types import chunk_of
 from raydata_loaders.columns.cells import Chunk
+from raydata_loaders.columns.codebook import packed_schema
 from raydata_loaders.columns.keys import key_field
 from raydata_loaders.columns.schema import Schema
 from raydata_loaders.columns.store_as_file import plain_table
@@ -25,7 +26,7 @@ from raydata_loaders.files.requests import each
 from raydata_loaders.index.scanner import Call, Runner
 from raydata_loaders.index.store.folder import claim, delete_files, writing
 from raydata_loaders.index.store.manifest import fits_its_name
-from raydata_loaders.results.parts import NOTES, ResultPart, packed_schema, write_note
+from raydata_loaders.results.parts import NOTES, ResultPart, write_note
 from raydata_loaders.results.tables import conformed
 
 

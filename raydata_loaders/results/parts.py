@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import bisect
 import contextlib
 import itertools
@@ -10,8 +9,6 @@ import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
-
-import pyarrow as pa
 
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import Skipped
@@ -37,14 +34,6 @@ class SampleRange(NamedTuple):
     stop: int
     rows: int = 0
     bad: Sequence[Skipped] = ()
-
-
-def packed_schema(schema: pa.Schema) -> str:
-    return base64.b64encode(schema.serialize()).decode()
-
-
-def unpacked_schema(packed: str) -> pa.Schema:
-    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(packed)))
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ import pyarrow as pa
 
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.maker import BlockMaker
+from raydata_loaders.choosing.kept import Kept
+from raydata_loaders.columns.codebook import packed_schema
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.results.encoders import Encoder
-from raydata_loaders.results.kept import Kept
-from raydata_loaders.results.parts import ResultPart, Reusable, packed_schema
+from raydata_loaders.results.parts import ResultPart, Reusable
 from raydata_loaders.results.samples import samples_of
 from raydata_loaders.results.tables import Output, conformed
 from raydata_loaders.runtime.failure import Failure

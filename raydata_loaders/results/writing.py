@@ -13,6 +13,8 @@ import numpy as np
 
 from raydata_loaders import user_code
 from raydata_loaders.batches.maker import BlockMaker
+from raydata_loaders.choosing.kept import Kept
+from raydata_loaders.columns.codebook import unpacked_schema
 from raydata_loaders.datasets.preparing import Prepared
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, enforce_budget
@@ -21,8 +23,7 @@ from raydata_loaders.index.scanner import Call, Runner
 from raydata_loaders.notices import warn_of
 from raydata_loaders.options import Scope
 from raydata_loaders.results.encoders import Encoder
-from raydata_loaders.results.kept import Kept
-from raydata_loaders.results.parts import Planner, ResultPart, delete_notes, part_rows, read_notes, unpacked_schema
+from raydata_loaders.results.parts import Planner, ResultPart, delete_notes, part_rows, read_notes
 from raydata_loaders.results.samples import OrderedSamples, samples_of
 from raydata_loaders.results.tables import Output
 from raydata_loaders.results.tasks import Parts, Writer, cut

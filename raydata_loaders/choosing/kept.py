@@ -1,9 +1,10 @@
-"""The input's own columns that `keep` names. A pass over the files copies them to the cache, as they are."""
+"""The input's own columns that a choice or `keep` names. A pass over the files copies them to the cache."""
 
 from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata_loaders.arrays import groups
-from raydata_loaders.columns.codebook import load_table, save_table
+from raydata_loaders.columns.codebook import load_table, packed_schema, save_table, unpacked_schema
 from raydata_loaders.columns.store_as_file import AsFile
 from raydata_loaders.errors import BadData, LoaderError, some
 from raydata_loaders.files.listing import STORE_MARK, Listing, shown_path
@@ -28,7 +29,7 @@ from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runne
 from raydata_loaders.index.store.manifest import read_manifest
 from raydata_loaders.index.store.scan import list_shards
 from raydata_loaders.options import Options, strings
-from raydata_loaders.results.parts import packed_schema, unpacked_schema
+from raydata_loaders.pickling import WithoutCaches
 from raydata_loaders.runtime.opening import scan
 
 _NUMBER = "#record"
@@ -54,18 +55,18 @@ def _spelt_type(cells: pa.ChunkedArray) -> pa.DataType:
     return pa.string()
 
 
-def _joined(name: str, fields: Sequence[pa.Field]) -> pa.Field:
+def _joined(who: str, name: str, fields: Sequence[pa.Field]) -> pa.Field:
     if any(field.metadata == _SPELT and field.type == pa.string() for field in fields):
         fields = [field.with_type(pa.string()) if field.metadata == _SPELT else field for field in fields]
     try:
         return pa.unify_schemas([pa.schema([field]) for field in fields], promote_options="permissive").field(0)
     except pa.ArrowException as error:
-        raise LoaderError(f"keep names {name!r}, whose type differs between rows ({error}). Give it one.") from None
+        raise LoaderError(f"{who} names {name!r}, whose type differs between rows ({error}). Give it one.") from None
 
 
-def _lacks(where: object, name: str, others: Sequence[str]) -> LoaderError:
+def _lacks(where: object, who: str, name: str, others: Sequence[str]) -> LoaderError:
     only = f", only {some(list(map(repr, others)), 30)}" if others else ""
-    return LoaderError(f"{where}: keep names {name!r}, and there is no such column{only}. Check the name.")
+    return LoaderError(f"{where}: {who} names {name!r}, and there is no such column{only}. Check the name.")
 
 
 class _Chunk(NamedTuple):
@@ -83,8 +84,9 @@ class _Copier(Scanner):
     recipe = "kept"
     extensions = None
 
-    def __init__(self, names: Sequence[str], dialect: Dialect, texts: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], dialect: Dialect, texts: Sequence[str], who: str) -> None:
         """`texts` are the loader's columns. By those, a .txt file is plain lines or a table."""
+        self._who = who
         self._names, self._dialect, self._texts = list(names), dialect, list(texts)
 
     def identity(self) -> Any:
@@ -113,7 +115,9 @@ class _Copier(Scanner):
             return self._copy(piece, out)
         except BadData as bad:  # The loader could read the file, so skipping it is no way out.
             where = shown_path(str(piece.file.location))
-            raise LoaderError(f"{where}: keep names {some(list(map(repr, self._names)))}, and {bad.problem}.") from None
+            raise LoaderError(
+                f"{where}: {self._who} names {some(list(map(repr, self._names)))}, and {bad.problem}."
+            ) from None
 
     def _copy(self, piece: Piece, out: PartWriter) -> Found:
         records, form = Records(piece.file, self._dialect, out.limits), self._dialect.format_of(piece.file.name)
@@ -138,17 +142,19 @@ class _Copier(Scanner):
         infos = [found.info for _, _, found in draft.pieces()]
         for name in self._names:
             if all(name in info["absent"] for info in infos):
-                raise _lacks(draft.shown(0), name, infos[0]["header"])
+                raise _lacks(draft.shown(0), self._who, name, infos[0]["header"])
         types = list(map(unpacked_schema, schemas))
-        fields = [_joined(name, [each.field(name) for each in types]).remove_metadata() for name in self._names]
+        fields = [
+            _joined(self._who, name, [each.field(name) for each in types]).remove_metadata() for name in self._names
+        ]
         draft.tables = {"chunks": chunks, "types": packed_schema(pa.schema(fields))}
 
 
-def _copied(reader: Reader, names: Sequence[str], dialect: Dialect, options: Options) -> Catalog:
+def _copied(reader: Reader, names: Sequence[str], dialect: Dialect, options: Options, who: str) -> Catalog:
     index, base = reader.catalog.index, reader.catalog.places.base
     options_of_scan = reader.catalog.about.options
     texts = strings("text", options_of_scan["text"] or "text") if "text" in options_of_scan else ()
-    scanner: Scanner = _Copier(names, dialect, texts)
+    scanner: Scanner = _Copier(names, dialect, texts, who)
     listing = Listing(base, index.names(), np.array(index.arrays["stats"]))
     if listing.names == [STORE_MARK]:
         manifest = read_manifest(base)
@@ -158,7 +164,7 @@ def _copied(reader: Reader, names: Sequence[str], dialect: Dialect, options: Opt
     return scan(scanner, listing, replace(options, on_error="raise"))
 
 
-def _header(reader: Reader, dialect: Dialect | None, sample: np.ndarray) -> list[str]:
+def header_of(reader: Reader, dialect: Dialect | None, sample: np.ndarray) -> list[str]:
     catalog = reader.catalog
     if dialect is not None:
         with contextlib.suppress(BadData):
@@ -167,7 +173,7 @@ def _header(reader: Reader, dialect: Dialect | None, sample: np.ndarray) -> list
 
 
 @dataclass(frozen=True)
-class Kept:
+class Kept(WithoutCaches):
     """Of the `names`, `copies` has those that come from the files. The reader's index has the others."""
 
     names: Sequence[str] = ()
@@ -181,13 +187,27 @@ class Kept:
             raise LoaderError("keep is for samples that are rows of files. Drop it, or return the column from a step.")
         first = np.zeros(1, np.int64)
         dialect, held = reader.dialect(), reader.originals(first, Gatherer(reader.catalog, stage=False))
-        header = _header(reader, dialect, first) if held else []
+        header = header_of(reader, dialect, first) if held else []
         copied = [name for name in names if name not in held or find_column(name, header) is not None]
         if not copied:
             return cls(names)
         if dialect is None:
-            raise _lacks(reader.catalog.places.base, copied[0], list(held))
-        return cls(names, _copied(reader, copied, dialect, options))
+            raise _lacks(reader.catalog.places.base, "keep", copied[0], list(held))
+        return cls(names, _copied(reader, copied, dialect, options, "keep"))
+
+    @classmethod
+    def copied(cls, reader: Reader, names: Sequence[str], dialect: Dialect, options: Options, who: str) -> Kept:
+        """All from the files. An error says `who` named them."""
+        return cls(names, _copied(reader, names, dialect, options, who))
+
+    @functools.cached_property
+    def _chunks(self) -> dict[str, list[_Chunk]]:
+        """By file."""
+        assert self.copies
+        found: dict[str, list[_Chunk]] = {}
+        for chunk in self.copies.index.tables["chunks"]:
+            found.setdefault(chunk[0], []).append(_Chunk(*chunk))
+        return found
 
     @property
     def types(self) -> str | None:
@@ -196,8 +216,7 @@ class Kept:
     def _of_file(self, name: str, numbers: np.ndarray, shown: str) -> Iterator[pa.Table]:
         """The records with these ascending `numbers`."""
         assert self.copies and self.types
-        types, chunks = unpacked_schema(self.types), self.copies.index.tables["chunks"]
-        own = [_Chunk(*chunk) for chunk in chunks if chunk[0] == name]
+        types, own = unpacked_schema(self.types), self._chunks[name]
         while len(numbers):
             chunk = own[min(len(own) - 1, bisect.bisect_left(own, numbers[0], key=lambda each: each.last))]
             wanted, numbers = np.split(numbers, [max(1, int(numbers.searchsorted(chunk.last, side="right")))])
@@ -210,7 +229,7 @@ class Kept:
             try:
                 yield pa.table([_typed(table[field.name], field.type) for field in types], schema=types)
             except pa.ArrowException as error:
-                raise LoaderError(f"{shown}: a column of keep does not fit one type ({error}). Mend it.") from None
+                raise LoaderError(f"{shown}: {some(types.names)} does not fit one type ({error}). Mend it.") from None
 
     def columns(self, reader: Reader | None, ids: np.ndarray) -> dict[str, Any]:
         """Of the ascending `ids`."""

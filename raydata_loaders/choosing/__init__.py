@@ -1,0 +1,1 @@
+"""Choosing samples by their small columns: filters, lists of ids, splits, and drawing by class."""
