@@ -21,6 +21,7 @@ from raydata_loaders.files.listing import File
 from raydata_loaders.files.streams import open_binary
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.protocols import Storage, damaged_rows
 from raydata_loaders.index.reader import BadRows, Read, Reader, Request
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
@@ -184,6 +185,10 @@ class CustomReader(Reader):
 
     def length_options(self) -> Any:
         return None
+
+    def metadata(self) -> dict[str, SampleColumn]:
+        name = "length_" if "length" in self._forms else "length"
+        return {name: SampleColumn(self.lengths)} if self.catalog.about.meta["sized"] else {}
 
     def ragged_keys(self) -> Sequence[str]:
         return [name for name, (_, _, ragged) in self._forms.items() if ragged]

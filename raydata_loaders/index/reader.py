@@ -20,6 +20,7 @@ from raydata_loaders.files.listing import composed
 from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.metadata import Beside, SampleColumn
 from raydata_loaders.pickling import WithoutCaches
 from raydata_loaders.plan.batching import Batching
 from raydata_loaders.plan.state import Identity, earlier_records
@@ -53,7 +54,6 @@ class Read:
     real: np.ndarray | int = 0  # for each batch, how many items are not padding
     padded: np.ndarray | int = 0  # and how many there are in all
     lengths: dict[str, np.ndarray] = field(default_factory=dict)  # of padded rows, if not those in `<key>_lengths`
-    flat_lengths: np.ndarray | None = None  # each row's tokens, if a batch has all its rows end to end
 
     def count_padding(self, lengths: np.ndarray, widths: np.ndarray | int, sizes: np.ndarray) -> None:
         self.real = self.real + np.add.reduceat(lengths.astype(np.int64), bounds(sizes)[:-1])
@@ -111,7 +111,8 @@ class Reader(WithoutCaches, abc.ABC):
     """
 
     batching = Batching()
-    groupings: tuple[str, ...] = ("file",)  # what `split(by=)` takes
+    groupings: tuple[str, ...] = ("file",)  # what `split(by=)` takes besides columns
+    beside: Beside | None = None  # if its input is a dict
     runs_users_code = False  # in `read`
     of_records = False  # Whether its files are tables or text.
     derived: tuple[str, ...] = ()  # the keys of `options` that change when files are added
@@ -161,6 +162,14 @@ class Reader(WithoutCaches, abc.ABC):
 
     def counts(self) -> dict[str, int]:
         return dict(self.catalog.about.counts)
+
+    def metadata(self) -> dict[str, SampleColumn]:
+        """What samples can be chosen by, besides `id` and `file`. A key of a batch means the same here."""
+        return {}
+
+    def across_files(self, pad_values: Mapping[str, float] | None) -> Reader:
+        """If its batches are `ByFile`: a reader whose batches may mix files."""
+        return self
 
     def check_split(self, by: str | None) -> None:
         """Raise if the groups `by` are too doubtful to hold any out."""

@@ -23,6 +23,7 @@ from raydata_loaders.formats import tars
 from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Fetched, Gatherer
+from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.protocols import Description, Rows, Storage
 from raydata_loaders.index.reader import BadRows, Read, Reader, Request
 from raydata_loaders.index.store.shards import Samples
@@ -184,6 +185,38 @@ class AudioReader(Reader):
 
     def length_options(self) -> Any:
         return [min(self._shaping.speed, default=None), self._renderer.width]
+
+    def _seconds(self, ids: np.ndarray) -> np.ndarray:
+        """Exact where the index has a clip's samples or a span's times, and else to within a frame."""
+        frames, samples, rates = (self.catalog.light(name, ids) for name in ("frames", "samples", "rate"))
+        features = self.features
+        stated = [samples / np.maximum(rates, 1)]
+        if self._listed:
+            start, stop, reach = (self.catalog.light(name, ids) for name in Span._fields)
+            stated[:0] = [stated[0] - start, stop - start * (reach >= Reach.UNTIL)]
+        seconds = frames * features.hop / features.sample_rate
+        for exact in stated:
+            fits = (exact > 0) & (features.frames(np.rint(exact * features.sample_rate)) == frames)
+            seconds = np.where(fits, exact.round(9), seconds)
+        return seconds
+
+    def _strings(self, name: str, ids: np.ndarray) -> pa.Array:
+        return self.originals(ids, Gatherer(self.catalog, stage=False), [name])[name]
+
+    def metadata(self) -> dict[str, SampleColumn]:
+        catalog, classes = self.catalog, self.catalog.index.tables.get("labels", {})
+        columns = {
+            "seconds_" if "seconds" in self.meta.columns else "seconds": SampleColumn(self._seconds),
+            "speaker": SampleColumn.of_classes(functools.partial(self.groups, "speaker"), self._speakers.names),
+        }
+        for name in ["clip", *["text"] * self.meta.has_text] if self._listed else ():
+            columns[name] = SampleColumn(functools.partial(self._strings, name), stored=True, listed=False)
+        if self._text:
+            columns["text_lengths"] = SampleColumn.of_rows(functools.partial(catalog.light, "text/length"))
+        for name in self.meta.columns:
+            values = functools.partial(catalog.light, f"label/{name}")
+            columns[_batch_key(name)] = SampleColumn.of_label(values, classes.get(name))
+        return columns
 
     def overlong(self, frames: np.ndarray) -> np.ndarray:
         """Whether the features would have to cut utterances of so many frames."""

@@ -11,6 +11,7 @@ from raydata_loaders.arrays import Coding, Column
 from raydata_loaders.files.listing import File
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.parts import FileRef, Span, Stored
 from raydata_loaders.index.protocols import Description, Storage
 from raydata_loaders.index.reader import BadRows, Read, Reader, Request
@@ -73,6 +74,10 @@ class ByteReader(Reader):
     def _lengths(self, ids: np.ndarray) -> np.ndarray:
         files, rows = self.catalog.index.find(ids)
         return np.minimum(self._width, self.catalog.index.arrays["sizes"][files] - rows * self._width)
+
+    def metadata(self) -> dict[str, SampleColumn]:
+        offsets = SampleColumn(lambda ids: self.row_numbers(ids) * self._width)
+        return {"offset": offsets, "length": SampleColumn.of_rows(self._lengths)}
 
     def read(self, request: Request) -> Read:
         windows = request.gather.fetch(request.ids, ["window"]).rows("window").values

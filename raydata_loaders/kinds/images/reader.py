@@ -18,6 +18,7 @@ from raydata_loaders.files.streams import Stretch
 from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.protocols import Rows, Storage
 from raydata_loaders.index.reader import BadRows, Read, Request
 from raydata_loaders.index.store.shards import Samples
@@ -107,6 +108,11 @@ class ImageReader(TableReader):
             fetched = Gatherer(self.catalog, stage=False).fetch(np.array([sample]), [source.key])
             place[IMAGE] = fetched.strings(source.key)[0]
         return place
+
+    def metadata(self) -> dict[str, SampleColumn]:
+        """As in `locate`, `image` is the name that a tar or a table has for it."""
+        columns, source = super().metadata(), self._source
+        return columns | ({IMAGE: self._column(source)} if source and source.name == MEMBER else {})
 
     def dialect(self) -> Dialect | None:
         is_table = self._source and self._source.name != MEMBER and not self.catalog.about.prepared

@@ -18,6 +18,7 @@ from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.formats.records import counted_in
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Fetched, Gatherer, Items
+from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.protocols import Description, Rows, Storage
 from raydata_loaders.index.reader import BadRows, Read, Reader, Request
 from raydata_loaders.index.store.shards import Samples
@@ -198,6 +199,16 @@ class SentenceReader(Reader):
 
     def length_options(self) -> Any:
         return self._most
+
+    def metadata(self) -> dict[str, SampleColumn]:
+        classes = {batch_key(name): names for name, names in self.catalog.index.tables["labels"].items()}
+        columns = {"length_" if "length" in self._meta.labels else "length": SampleColumn(self.lengths)}
+        for name, key in self._keys.items():
+            lengths = functools.partial(self._lengths, name)
+            columns[f"{key}_lengths"] = SampleColumn(lengths, lengths, listed=len(self._keys) > 1)
+        for name in self._meta.labels:
+            columns[name] = SampleColumn.of_label(functools.partial(self.catalog.light, name), classes.get(name))
+        return columns
 
     def _labels(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         return {name: self.catalog.light(name, ids) for name in self._meta.labels}

@@ -19,6 +19,7 @@ from raydata_loaders.files.listing import Paths, list_files
 from raydata_loaders.files.location import resolve
 from raydata_loaders.formats.dialect import Dialect, DialectKeywords
 from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.metadata import Beside
 from raydata_loaders.kinds.sentences.chunks import Corpus
 from raydata_loaders.kinds.sentences.reader import PAIR_KEYS, SentenceReader, Shaping
 from raydata_loaders.kinds.sentences.scan import AlignedScanner, SentenceScanner
@@ -149,7 +150,10 @@ def _reader(paths: Any, corpus: Corpus, shaping: Shaping, options: Options) -> S
         catalog = scan(SentenceScanner(corpus), spill_corpus(paths, corpus.text + corpus.columns, options), options)
     else:
         catalog = scan(SentenceScanner(corpus), paths, options)
-    return SentenceReader(catalog, shaping)
+    reader = SentenceReader(catalog, shaping)
+    if isinstance(paths, Mapping) and not _are_aligned(paths):
+        reader.beside = Beside(paths, corpus.text[0])
+    return reader
 
 
 def sentence_loader(

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raydata_loaders.arrays import Column, Ragged, bounds, groups
 from raydata_loaders.files.listing import composed
+from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.protocols import Description, Rows, Storage
 from raydata_loaders.index.reader import BadRows, Read, Reader, Request
 from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.kinds.sessions.scan import ADJUSTED
-from raydata_loaders.plan.batching import ByFile
+from raydata_loaders.plan.batching import Batching, ByFile
 from raydata_loaders.plan.state import Identity, differences
 from raydata_loaders.transforms.draws import hashes
-from raydata_loaders.transforms.padding import Rectangles
+from raydata_loaders.transforms.padding import Rectangles, fill_of, padded
 
 
 class Session(NamedTuple):
@@ -45,7 +47,7 @@ def _padded(values: np.ndarray, lengths: np.ndarray, shapes: Sequence[tuple[int,
 
 
 class SessionReader(Reader):
-    batching = ByFile()
+    batching: Batching = ByFile()
 
     @functools.cached_property
     def _sessions(self) -> list[_Noted]:
@@ -124,6 +126,18 @@ class SessionReader(Reader):
                 trial[at] += np.searchsorted(left_out - np.arange(len(left_out)), trial[at], side="right")
         return {"session": session, "trial": trial}
 
+    def metadata(self) -> dict[str, SampleColumn]:
+        sessions = SampleColumn.of_classes(functools.partial(self.groups, "file"), self.group_names("file"))
+        columns = {"session": sessions, "trial": SampleColumn.of_rows(self.row_numbers)}
+        columns["length"] = SampleColumn(lambda ids: self.describe(ids).lengths)
+        for key in self._ragged:
+            lengths = functools.partial(self._lengths, key)
+            columns[f"{key}_lengths"] = SampleColumn(lengths, lengths, listed=len(self._keys) > 1)
+        return columns
+
+    def across_files(self, pad_values: Mapping[str, float] | None) -> Reader:
+        return _AcrossSessions(self.catalog, pad_values)
+
     def read(self, request: Request) -> Read:
         ids, sizes = request.ids, request.sizes
         labels, read = self._labels(ids), Read({})
@@ -185,3 +199,33 @@ class SessionReader(Reader):
             return Description("time steps", self._lengths(key, ids))
         steps = np.array([each.shapes[key][1] for each in self._sessions])
         return Description("time steps", steps[self._labels(ids)["session"]])
+
+
+class _AcrossSessions(SessionReader):
+    """A batch may mix sessions, so every axis is padded to its largest there."""
+
+    batching = Batching()
+
+    def __init__(self, catalog: Catalog, pad_values: Mapping[str, float] | None) -> None:
+        super().__init__(catalog)
+        self._pad_values = pad_values
+
+    def row_bytes(self) -> int:
+        return int(self._row_bytes.max())
+
+    def rows(self, request: Request) -> tuple[Rows, BadRows]:
+        rows: dict[str, Any] = dict(super().rows(request)[0])
+        for key in self._keys:
+            if len({tuple(each.shapes[key][1:2]) for each in self._sessions}) > 1:
+                rows[f"{key}_lengths"] = np.array(list(map(len, rows[key])))
+        return rows, {}
+
+    def read(self, request: Request) -> Read:
+        rows: Mapping[str, Any] = self.rows(request)[0]
+        sizes = request.sizes
+        read = Read({key: padded(key, values, sizes, fill_of(key, self._pad_values)) for key, values in rows.items()})
+        for key in self._keys:
+            if shapes := read.columns[key].shapes:
+                widths = np.array([math.prod(shape[1:]) for shape in shapes])
+                read.count_padding(np.array(list(map(np.size, rows[key]))), widths, sizes)
+        return read

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_loaders.arrays import Column, carrier
-from raydata_loaders.columns.cells import Cells, for_people, to_arrow
+from raydata_loaders.columns.cells import Cells, for_people, to_arrow, to_cells
 from raydata_loaders.columns.keys import keys_of
-from raydata_loaders.columns.labels import class_ids, numbered
+from raydata_loaders.columns.labels import class_ids, class_name, numbered
 from raydata_loaders.columns.record import Record, stored_apart, unpack
 from raydata_loaders.columns.schema import ARRAY, BYTES, NUMBER, NUMBERS, ROW, TEXT, Field, batch_key
 from raydata_loaders.errors import BadData, LoaderError, Skipped
@@ -22,6 +22,7 @@ from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.formats.records import counted_in
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Fetched, Gatherer
+from raydata_loaders.index.metadata import Lookup, SampleColumn
 from raydata_loaders.index.protocols import Description, Rows, Storage, damaged_rows
 from raydata_loaders.index.reader import BadRows, Read, Reader, Request
 from raydata_loaders.index.store.shards import Samples
@@ -226,6 +227,48 @@ class TableReader(Reader):
             cells.append(f"{field.name}={shown}")
         return " ".join(cells)
 
+    # Choosing
+
+    def _arrow(self, field: Field, ids: np.ndarray) -> pa.Array:
+        gather = Gatherer(self.catalog, stage=False)
+        if self._record is None:
+            return for_people(field, Cells(gather.fetch(ids, [field.key]).rows(field.key).wide()))
+        return self._as_arrow([field], ids, gather)[field.name]
+
+    def _class_names(self, field: Field, ids: np.ndarray) -> pa.Array:
+        coded = self._arrow(field, ids).dictionary_encode()
+        names = pa.array([class_name(name) or None for name in coded.dictionary.to_pylist()], pa.string())
+        return names.take(coded.indices)
+
+    def _in_batch(self, field: Field, ids: np.ndarray) -> np.ndarray:
+        values = self._arrow(field, ids)
+        if field.name in self._labels:
+            return self._classes(field, values.fill_null("" if field.kind == TEXT else 0), {}).values
+        return to_cells(field, values).values
+
+    def _carries(self, field: Field) -> bool:
+        """Whether a Dataset has this column as it is, though no batch does."""
+        return False
+
+    def _column(self, field: Field) -> SampleColumn:
+        values = functools.partial(self._arrow, field)
+        small = field.kind in (NUMBER, TEXT)
+        in_dataset: Lookup | None = values if self._carries(field) else None
+        if small and field in self._fields:
+            in_dataset = functools.partial(self._in_batch, field)
+            values = functools.partial(self._class_names, field) if field.kind == TEXT else values
+        return SampleColumn(values, in_dataset, stored=True, listed=small and "complex" not in field.dtype)
+
+    def metadata(self) -> dict[str, SampleColumn]:
+        fields = [field for field in self._schema.fields if not field.name.startswith("#")]
+        columns = {field.key: self._column(field) for field in fields if self._record or not field.ragged}
+        varying = [field for field in self._fields if field.varies]
+        for field in varying:
+            lengths = functools.partial(self._lengths, field)
+            columns.setdefault(f"{field.key}_lengths", SampleColumn(lengths, lengths, listed=len(varying) > 1))
+        own = {"length_" if "length" in columns else "length": SampleColumn(self.lengths)} if varying else {}
+        return own | columns
+
     # Results
 
     def sorting_lengths(self, ids: np.ndarray) -> np.ndarray | None:
@@ -280,6 +323,9 @@ class TableRows(TableReader):
 
     def row_bytes(self) -> int:
         return self._mean_bytes(self._schema.fields if self._strings else self._fields)
+
+    def _carries(self, field: Field) -> bool:
+        return self._strings and field.kind != ARRAY
 
     def sorting_lengths(self, ids: np.ndarray) -> np.ndarray | None:
         return self._sizes(self._schema.fields, ids) if self._strings else super().sorting_lengths(ids)

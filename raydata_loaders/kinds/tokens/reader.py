@@ -15,6 +15,7 @@ from raydata_loaders.formats.records import counted_in
 from raydata_loaders.index.cache import Arrays, Chunked
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Fetched, Gatherer, Items, copy_all
+from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.protocols import Rows, Storage
 from raydata_loaders.index.reader import BadRows, Reader, Request
 from raydata_loaders.index.store.shards import Samples
@@ -116,6 +117,10 @@ class TokenReader(Reader):
             at = np.minimum(long["stretches"].searchsorted(ids), len(long["stretches"]) - 1)
             lengths = np.where(long["stretches"][at] == ids, long["ends"][at] - long["edges"][at], lengths)
         return lengths
+
+    def metadata(self) -> dict[str, SampleColumn]:
+        lengths = SampleColumn(self.lengths, self.lengths, listed=False)
+        return {"length": SampleColumn(self.lengths), "input_ids_lengths": lengths}
 
     def _places(self, ids: np.ndarray) -> np.ndarray:
         arrays, places = self.catalog.index.arrays, self.catalog.light(PLACE, ids)

@@ -18,6 +18,7 @@ from raydata_loaders.formats.dialect import Dialect, DialectKeywords
 from raydata_loaders.formats.held_out import refuse_held_out
 from raydata_loaders.formats.names import find_column
 from raydata_loaders.index.catalog import Catalog
+from raydata_loaders.index.metadata import Beside
 from raydata_loaders.kinds.tokens import inputs
 from raydata_loaders.kinds.tokens.chats import TRAIN_ON, Chats
 from raydata_loaders.kinds.tokens.file_scan import FileScanner
@@ -141,6 +142,8 @@ def _catalog(paths: Any, given: Keywords, options: Options) -> Catalog:
 
 def _documents(paths: Any, given: Keywords, options: Options, subset: Any = None) -> Selection:
     reader = TokenReader(_catalog(paths, given, options))
+    if isinstance(paths, Mapping):
+        reader.beside = Beside(paths, given.messages or given.text)
     return subset_of(Selection(reader, reader.documents), subset, Packed)
 
 
