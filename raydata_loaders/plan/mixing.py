@@ -30,14 +30,16 @@ class Interleaving:
     place off its share, and yet no period ties it to a row or a rank. Leaves are numbered before the nodes.
     """
 
-    def __init__(self, weights: Sequence[Fraction], key: int) -> None:
+    def __init__(self, weights: Sequence[Fraction | int], key: int, exact: bool = False) -> None:
+        """With `exact`, whole `weights` are just what each leaf has of the first `sum(weights)` places."""
         self._leaves = len(weights)
         heap = sorted((weight, leaf) for leaf, weight in enumerate(weights) if weight)
         shares, children = list[int](), []
         while len(heap) > 1:
             (light, lighter), (heavy, heavier) = heapq.heappop(heap), heapq.heappop(heap)
             heapq.heappush(heap, (light + heavy, self._leaves + len(shares)))
-            shares.append(max(2, int(light / (light + heavy) * 2**64)))
+            share, rest = divmod(light * 2**64, light + heavy)
+            shares.append(max(2, share + (exact and rest > 0)))
             children.append((heavier, lighter))
         self._root = heap[0][1]
         self._shares, self._children = np.array(shares, np.uint64), np.array(children, np.int64).reshape(-1, 2)

@@ -108,6 +108,7 @@ class Schedule:
     repeat: bool
     start: Position
     first_batches: int  # in the start's epoch, from its offset on
+    row_group: int = 1  # A slice has whole groups of this many rows, and so has a filler.
 
     @property
     def epoch_steps(self) -> int:
@@ -129,6 +130,14 @@ class Schedule:
         epochs, within = divmod(step - self.first_steps, self.epoch_steps)
         return Position(self.start.epoch + 1 + epochs, within * self.world_size)
 
+    def last_batch(self, step: int) -> Position:
+        """The last that any rank takes at that step."""
+        first = self.position(step)
+        later, k = divmod(first.batches + self.world_size - 1, self.num_batches)
+        if later and not self.repeat:
+            return first._replace(batches=self.num_batches - 1)
+        return Position(first.epoch + later, k, 0 if later else first.offset)
+
     def steps(self, start: int, stop: int, count_rows: Callable[[Steps], np.ndarray]) -> Steps:
         """`count_rows` gives the sizes of whole batches."""
         step = np.arange(start, stop)
@@ -147,8 +156,9 @@ class Schedule:
         for at in () if self.repeat else np.flatnonzero(firsts + self.world_size > counts):
             left = np.arange(firsts[at], counts[at])
             batches = steps.at(np.full(len(left), at))._replace(ks=left)
-            share = share_of(count_rows(batches), self.rank, self.world_size)
+            share = share_of(count_rows(batches) // self.row_group, self.rank, self.world_size)
             steps.ks[at] = left[share.batch]
-            steps.starts[at], steps.stops[at] = share.start, share.stop
+            steps.starts[at] = share.start * self.row_group
+            steps.stops[at] = min(share.stop * self.row_group, _ALL_ROWS)
             steps.filler[at] = share.filler
         return steps

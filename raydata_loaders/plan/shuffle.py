@@ -39,6 +39,27 @@ def permute_each(places: np.ndarray, which: np.ndarray, sizes: Sequence[int], ke
     return out
 
 
+def permute_many(places: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Another family than `permute`'s, for a different permutation at nearly every place.
+
+    Each place has its own entry in `sizes` and in `keys`. The values lie in a grid whose last row is short,
+    and rounds rotate its columns and its rows. So no value leaves the range, and the cost is the same for any size.
+    """
+    size = sizes.astype(np.uint64)
+    width = np.ceil(np.sqrt(size)).astype(np.uint64)
+    height, spare = np.divmod(size, width)
+    row, column = np.divmod((places.astype(np.uint64) + (keys >> np.uint64(1))) % size, width)
+    for turn in np.arange(2, dtype=np.uint64) << _HALF:
+        row = _rotated(row, height + (column < spare), hashes(keys, ~(column + turn)))
+        column = _rotated(column, np.where(row < height, width, spare), hashes(keys, row + turn))
+    return (row * width + column).astype(np.int64)
+
+
+def _rotated(values: np.ndarray, sides: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    moved = values + (((draws >> _HALF) * sides) >> _HALF)
+    return np.minimum(moved, moved - sides)
+
+
 def _grid(size: int) -> np.ndarray:
     columns = math.isqrt(size - 1) + 1
     return np.array([-(-size // columns), columns], np.uint64)
