@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
 
+from raydata_loaders.batches import lookback
 from raydata_loaders.batches.base import Batches
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.batches.maps import Actors, Map
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.batches.views import Padded
+from raydata_loaders.choosing import choices
 from raydata_loaders.errors import LoaderError, enforce_budget
 from raydata_loaders.files.listing import Paths
 from raydata_loaders.groups import group_of
@@ -45,6 +47,7 @@ from raydata_loaders.runtime.tally import Tally
 from raydata_loaders.source import CustomReader, CustomScanner, Source
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     import torch
 
     from raydata_loaders.columns.vocab import Vocab
@@ -180,10 +183,9 @@ class Loader:
         return side.iter_torch_batches()
 
     def _schedule(self, epoch: int | None, repeat: bool, rank: int, world_size: int) -> Schedule:
-        batches, start = self._batches, self._bookmark.start
+        start = self._bookmark.start
         start = start if epoch is None or epoch == start.epoch else Position(epoch, 0)
-        first_batches = batches.batches_from(start.offset)
-        return Schedule(batches.num_batches, rank, world_size, batches.options.drop_last, repeat, start, first_batches)
+        return self._batches.schedule(start, repeat, rank, world_size)
 
     def _stream(self, schedule: Schedule, delivery: Delivery) -> Stream:
         stream, self._parked = self._parked, None
@@ -201,7 +203,14 @@ class Loader:
         try:
             while progress.step != steps:
                 if bookmark.seeks != seeks:
-                    raise LoaderError("The loader's position was set during this iteration. Start a new one.")
+                    if bookmark.goes_on is not progress:
+                        raise LoaderError("The loader's position was set during this iteration. Start a new one.")
+                    if not (schedule.repeat or self.epoch == schedule.start.epoch):  # A skip has ended the epoch.
+                        return
+                    stream.close()
+                    schedule = self._schedule(None, schedule.repeat, schedule.rank, schedule.world_size)
+                    stream, progress, seeks = self._stream(schedule, delivery), bookmark.begin(schedule), bookmark.seeks
+                    steps = None if schedule.repeat else schedule.first_steps
                 last.append(stream.next())
                 bookmark.handed(progress)
                 if progress.step != steps:
@@ -255,6 +264,21 @@ class Loader:
         elif whole("epoch", epoch, 0) != self.epoch:
             self._bookmark.seek(Position(int(epoch), 0))
 
+    def skip(self, steps: int, world_size: int | None = None) -> Loader:
+        """Move the position on by so many steps, as after a loss spike, and return this loader. Call it on all ranks.
+
+        A running iteration goes on from there. `world_size` is by default the last iteration's, or the launcher's.
+        """
+        latest, group = self._bookmark.latest, self._batches.options.group
+        world_size = (self._world_size or launch.find_world_size(group)) if world_size is None else world_size
+        repeat = latest is not None and latest.schedule.repeat
+        if not repeat:
+            self._steps(whole("world_size", world_size))
+        schedule = self._batches.schedule(self._bookmark.position_to_save(), repeat, 0, whole("world_size", world_size))
+        if whole("steps", steps, 0):
+            self._bookmark.skip_to(schedule.position(int(steps)))
+        return self
+
     @property
     def sampler(self) -> Loader:
         """The loader itself, for frameworks that call `loader.sampler.set_epoch`."""
@@ -283,28 +307,38 @@ class Loader:
     # Looking
 
     def batch(self, k: int, epoch: int = 0) -> dict[str, torch.Tensor]:
-        """Batch `k` of the epoch, computed here without Ray. At step s, rank r of W gets batch s * W + r.
+        """Batch `k` of the epoch, computed here without Ray. At an epoch's step s, rank r of W gets batch s * W + r.
 
-        Past the epoch's end, `k` counts on into the next ones, as `repeat=True` does.
+        Past the epoch's end, `k` counts on into the next ones, as `repeat=True` does. A loop over epochs does not.
         """
         from raydata_loaders.runtime.tensors import Delivery
 
         later, k = divmod(whole("k", k, 0), self._batches.num_batches)
-        return next(Delivery(None, False).batches(self._maker.make(Steps.one(whole("epoch", epoch, 0) + later, k))))
+        epoch = whole("epoch", epoch, 0) + later
+        self._bookmark.looked_at(self._batches.schedule(Position(epoch, k), repeat=True))
+        return next(Delivery(None, False).batches(self._maker.make(Steps.one(epoch, k))))
 
-    def locate(self, sample_id: Any, *, epoch: int = 0, dataset: Any = None) -> Any:
+    def locate(self, sample_id: Any, *, epoch: int | None = None, dataset: Any = None) -> Any:
         """A sample's `file`, and its `offset`, `row`, `line`, `record` or `trial` in it, as a dict.
 
-        A list of ids gives a list of those. So does a tensor, unless it has one element. A packed row
-        lists its documents in `epoch`. In a mixture, `dataset` is the name or number of the id's dataset, or of each.
+        A list of ids gives a list of those. So does a tensor, unless it has one element. A packed row lists its
+        documents in `epoch`, by default that of the batch which it came in. In a mixture, `dataset` is the name or
+        number of the id's dataset, or of each.
         """
         sample_id, dataset = _plain(sample_id), _plain(dataset)
-        if isinstance(sample_id, list):
-            datasets = dataset if isinstance(dataset, list) else [dataset] * len(sample_id)
-            return [
-                self.locate(each, epoch=epoch, dataset=name) for each, name in zip(sample_id, datasets, strict=True)
-            ]
-        return self._batches.part(dataset).locate(whole("sample_id", sample_id, 0), whole("epoch", epoch, 0))
+        ids = [whole("sample_id", each, 0) for each in (sample_id if isinstance(sample_id, list) else [sample_id])]
+        datasets = dataset if isinstance(dataset, list) else [dataset] * len(ids)
+        epoch = None if epoch is None else whole("epoch", epoch, 0)
+        found = lookback.locate(self._batches, self._bookmark, ids, datasets, epoch)
+        return found if isinstance(sample_id, list) else found[0]
+
+    def metadata(self, columns: str | Sequence[str] | None = None) -> pa.Table:
+        """A row for each sample or document, in the order of the ids: `id`, and the `columns` or else the index's.
+
+        Those are `file`, the `length` or `seconds`, and the input's small columns, with classes by name. Any other
+        column of the input is fetched once when it is first named.
+        """
+        return choices.metadata(self._batches, columns)
 
     def stats(self) -> dict[str, Any]:
         """What the data holds, what an epoch drops or skips, and what this process has been handed so far."""
@@ -312,7 +346,8 @@ class Loader:
         world_size = self._world_size or launch.find_world_size(batches.options.group)
         summary = batches.summary(self.epoch, world_size)
         skipped = [*((None, item) for item in batches.skipped()), *tally.bad.items()]
-        notices = batches.notices()
+        notices, notes = batches.notices(), batches.choices()
+        nulls = {"nulls_in_filters": count} if (count := sum(note["nulls"] for note in notes)) else {}
         return {
             "samples": batches.num_samples,
             "batches": batches.num_batches,
@@ -322,7 +357,10 @@ class Loader:
                 ({"dataset": id_[0], "id": id_[1]} if isinstance(id_, tuple) else {"id": id_}) | item.reported()
                 for id_, item in skipped
             ],
-            "counts": summary["counts"] | {notice.kind: notice.cases for notice in notices},
+            "choices": [
+                {name: note[name] for name in ("dataset", "how", "kept", "of") if name in note} for note in notes
+            ],
+            "counts": summary["counts"] | nulls | {notice.kind: notice.cases for notice in notices},
             "notices": list(map(str, notices)),
             **tally.stats(world_size),
         }
@@ -398,10 +436,38 @@ class Loader:
         )
         return Loader(replace(self._maker, maps=(*self._maker.maps, added)))
 
+    def filter(self, expression: Any) -> Loader:
+        """The samples for which an expression of Ray Data or pyarrow over the columns of `metadata` holds.
+
+        loader.filter((col("seconds") < 20) & col("speaker").not_in(["p315"]))
+        """
+        return self._derive(choices.filter_by(self._batches, expression))
+
+    def select(self, ids: Any, invert: bool = False) -> Loader:
+        """Those of its samples that have these ids, or with `invert` all others. For tokens they are documents' ids."""
+        return self._derive(choices.select(self._batches, ids, invert))
+
+    def resample(
+        self, by: str, power: float = 0, weights: Mapping[Any, float] | None = None, epoch_samples: int | None = None
+    ) -> Loader:
+        """Draws each class of the column `by` in proportion to its size to the `power`, or to `weights[class]`.
+
+        A class goes through passes of its own, so none of its samples comes again before all have come. An epoch has
+        `epoch_samples`, by default as many as there are.
+        """
+        return self._derive(choices.resample(self._batches, by, power, weights, epoch_samples))
+
+    def batch_by(self, column: str, groups: int, each: int) -> Loader:
+        """Batches of `groups` different classes of `column`, with `each` different samples of each, side by side.
+
+        Classes come in proportion to their sizes, or to their shares under `resample`. An epoch is about as long.
+        """
+        return self._derive(choices.batch_by(self._batches, column, groups, each))
+
     def split(
         self, sizes: Sequence[float], *, by: str | None = None, seed: int | None = None, stable: bool | None = None
     ) -> list[Loader]:
-        """Disjoint loaders that keep these ids. `by="file"` or `by="speaker"` keeps groups whole.
+        """Disjoint loaders that keep these ids. `by` names a column, such as "file", whose groups stay whole.
 
         Fractions make a stable split: a hash of its name and `seed` assigns each sample or group, so neither new files
         nor the loader's own seed move it, and the sizes are approximate. Counts are exact, and are drawn by `seed`.
@@ -411,7 +477,7 @@ class Loader:
         if seed is None:
             seed = 0 if stable is None or stable else self._batches.options.seed
         by_name = not are_counts(sizes) if stable is None else bool(stable)
-        return [self._derive(part) for part in self._batches.split(sizes, by, whole("seed", seed, None), by_name)]
+        return list(map(self._derive, choices.split(self._batches, sizes, by, whole("seed", seed, None), by_name)))
 
     def with_options(self, **options: Unpack[OptionKeywords]) -> Loader:
         """The same samples with other shared keywords, as in `with_options(shuffle=False)`."""
@@ -444,3 +510,8 @@ def _custom(
 def maker_of(loader: Loader) -> BlockMaker:
     """What a loader is made of, for the modules that build on one: `prepare`, `mix` and `inspect`."""
     return loader._maker
+
+
+def bookmark_of(loader: Loader) -> Bookmark:
+    """Where a loader stands, for `inspect`."""
+    return loader._bookmark

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,16 @@ from raydata_loaders.notices import Notice, warn
 from raydata_loaders.options import Options
 from raydata_loaders.pickling import WithoutCaches
 from raydata_loaders.plan import state
-from raydata_loaders.plan.ranks import Position, Steps
+from raydata_loaders.plan.ranks import Position, Schedule, Steps
 from raydata_loaders.plan.state import Identity, Saved
+
+
+class DrawnRows(NamedTuple):
+    """For each row of some steps: the number of its dataset, its id, and the pass that its draws go by."""
+
+    datasets: np.ndarray
+    ids: np.ndarray
+    passes: np.ndarray
 
 
 class Batches(WithoutCaches, abc.ABC):
@@ -33,6 +41,7 @@ class Batches(WithoutCaches, abc.ABC):
     datasets: int = 1  # A task has a fixed cost for each.
     rows: int | None = None  # in every full batch, if that is one number
     batch_size: int | None = None  # Set if the same samples can be cut into batches of any other size.
+    row_group: int = 1  # So many adjacent rows belong together, and no slice parts them.
     derived: tuple[str, ...] = ()  # the keys of the fingerprint that change when files are added
 
     @abc.abstractmethod
@@ -55,7 +64,20 @@ class Batches(WithoutCaches, abc.ABC):
     def with_options(self, options: Options) -> Batches: ...
 
     @abc.abstractmethod
-    def locate(self, sample: int, epoch: int) -> dict[str, Any]: ...
+    def locate(self, sample: int, epoch: int) -> dict[str, Any]:
+        """`epoch` is the pass in which it was drawn."""
+
+    @abc.abstractmethod
+    def rows_of(self, steps: Steps) -> DrawnRows:
+        """It reads no sample."""
+
+    @abc.abstractmethod
+    def pass_between(self, first: Position, last: Position, dataset: int) -> int | None:
+        """The pass of all that a dataset has from the batch at `first` to that at `last`, if it is known to be one."""
+
+    @abc.abstractmethod
+    def choices(self) -> Sequence[Mapping[str, Any]]:
+        """The note of each filter or list of ids that chose its samples."""
 
     @abc.abstractmethod
     def summary(self, epoch: int, world_size: int) -> dict[str, Any]:
@@ -65,8 +87,10 @@ class Batches(WithoutCaches, abc.ABC):
     def shuffled(self) -> bool:
         return self.options.shuffle
 
-    def split(self, sizes: Sequence[float], by: str | None, seed: int, stable: bool) -> Sequence[Batches]:
-        raise LoaderError(f"A {self.fingerprint()['recipe']} loader cannot be split. Split what it is made of.")
+    @property
+    def varies(self) -> bool:
+        """Whether an id stands for other data in each pass."""
+        return False
 
     def without_augmentation(self) -> Batches:
         """The same samples, as they are evaluated."""
@@ -80,10 +104,14 @@ class Batches(WithoutCaches, abc.ABC):
         """Whether it shuffles single rows only because no store was laid out for it."""
         return False
 
-    def part(self, dataset: str | int | None) -> Batches:
-        """In a mixture, the dataset of that name or number."""
+    def dataset_number(self, dataset: str | int | None) -> int:
+        """Of the dataset that the user names."""
         if dataset is not None:
             raise LoaderError("dataset= is for mixtures. Leave it out.")
+        return 0
+
+    def part(self, number: int) -> Batches:
+        """In a mixture, that dataset."""
         return self
 
     def progress(self, position: Position) -> dict[str, Any]:
@@ -117,6 +145,10 @@ class Batches(WithoutCaches, abc.ABC):
         """Its reader, if a stable split chose the samples by their rows in their files."""
         return None
 
+    def flat_lengths(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray | None:
+        """How many tokens each of these samples has, if a batch has them all end to end."""
+        return None
+
     def earlier_defaults(self, saved: Identity) -> str:
         """For a refused state: how to get the samples of a release that read the same files in another way."""
         return ""
@@ -130,10 +162,14 @@ class Batches(WithoutCaches, abc.ABC):
         left = self.num_samples - offset
         return left // self.batch_size if self.options.drop_last else -(-left // self.batch_size)
 
+    def schedule(self, start: Position, repeat: bool = False, rank: int = 0, world_size: int = 1) -> Schedule:
+        left, drop_last = self.batches_from(start.offset), self.options.drop_last
+        return Schedule(self.num_batches, rank, world_size, drop_last, repeat, start, left, self.row_group)
+
     @functools.cached_property
     def identity(self) -> Identity:
         stream = json.loads(json.dumps(self.fingerprint()))
-        names = self.file_names() if stream.get("split") else []
+        names = self.file_names() if any(not note.get("column") for note in stream.get("split") or ()) else []
         some_names = list(names[:: 1 + len(names) // 8])
         reader = self.reader_split_by_rows()
         own = {"files": appends.record(reader)} if reader else {}
@@ -168,7 +204,7 @@ class Batches(WithoutCaches, abc.ABC):
             if saved.batches >= self.num_batches or self.batch_size is not None:
                 raise state.damaged()
             return Position(saved.epoch, saved.batches)
-        # Programs move a state by changing its `batches`, so that decides.
+        # If `batches` and `samples` disagree, the first was changed by hand.
         samples = saved.batches * size
         samples = saved.samples if saved.samples and saved.samples // size == saved.batches else samples
         if samples >= self.num_samples:
@@ -178,6 +214,8 @@ class Batches(WithoutCaches, abc.ABC):
     def check_growth(self, saved: Identity, found: dict[str, str], strict: bool) -> None:
         """Refuse the differences `found`, unless they come from other files and `strict` is off."""
         state.refuse_other_split(saved.stream, self.identity.stream)
+        state.refuse_other_choice(saved.stream, self.identity.stream)
+        found = {name: phrase for name, phrase in found.items() if name != "choice"}
         grown = not found.keys().isdisjoint(self.derived)
         # The counts of a split that is not stable follow the data too.
         others = found.keys() - {*self.derived, "batch_size", *(["split"] if grown and not saved.stable_splits else [])}

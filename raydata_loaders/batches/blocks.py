@@ -24,7 +24,6 @@ class Stack:
 
     columns: dict[str, Column]
     sizes: np.ndarray
-    flat_lengths: np.ndarray | None = None  # each row's tokens, if a batch has all its rows end to end
 
     @classmethod
     def of(cls, batches: Sequence[Mapping[str, np.ndarray]]) -> Stack:
@@ -96,6 +95,7 @@ class Block:
     first: bool = False  # in its process, so that its time includes imports and opening files
     traffic: Traffic = field(default_factory=Traffic)
     drafts: list[BatchDraft] = field(default_factory=list)
+    passes: np.ndarray | None = None  # for the maps: what each row draws by, if not by its step's epoch
 
     def __len__(self) -> int:
         return len(self.order)
@@ -116,16 +116,6 @@ class Block:
     def arrays(self) -> Iterator[dict[str, np.ndarray]]:
         batches = [stack.arrays() for stack in self.stacks]
         return (next(batches[number]) for number in self.order.tolist())
-
-    def flat_lengths(self) -> Iterator[np.ndarray | None]:
-        """Those of each step."""
-        by_batch = [
-            itertools.repeat(None)
-            if stack.flat_lengths is None
-            else iter(np.split(stack.flat_lengths, bounds(stack.sizes)[1:-1]))
-            for stack in self.stacks
-        ]
-        return (next(by_batch[number]) for number in self.order.tolist())
 
     def with_drafts(self, drafts: list[BatchDraft]) -> Block:
         return replace(self, stacks=[], drafts=drafts)

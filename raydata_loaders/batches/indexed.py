@@ -32,6 +32,7 @@ _REQUEST_BYTES = 1 << 20  # From about here on, a request's bytes cost more than
 
 class Indexed(ReadAtOnce):
     catalog: Catalog
+    selection: Selection
 
     def __init__(self, selection: Selection, options: Options) -> None:
         self.selection, self.reader, self.catalog = selection, selection.reader, selection.reader.catalog
@@ -81,7 +82,7 @@ class Indexed(ReadAtOnce):
             "data": about.data,
             "contents": about.contents,
             **self.catalog.floats(),
-            "split": self.selection.splits,
+            **self.selection.fingerprint(),
             **self.plan_fingerprint(),
             **self.runs.fingerprint(self.catalog, self._layout is not None),
             **({"bucket_ties": "random"} if by_length and self.options.bucket_ties == "random" else {}),
@@ -104,8 +105,8 @@ class Indexed(ReadAtOnce):
         reader = self.reader.without_augmentation()
         return self if reader is self.reader else type(self)(replace(self.selection, reader=reader), self.options)
 
-    def split(self, sizes: Sequence[float], by: str | None, seed: int, stable: bool) -> list[Indexed]:
-        return [type(self)(part, self.options) for part in self.selection.split(sizes, by, seed, stable)]
+    def with_selection(self, selection: Selection) -> Indexed:
+        return type(self)(selection, self.options)
 
     def locate(self, sample: int, epoch: int) -> dict[str, Any]:
         if sample >= self.catalog.index.num_samples:

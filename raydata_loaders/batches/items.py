@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from raydata_loaders.arrays import bounds
-from raydata_loaders.batches import collating, generators
+from raydata_loaders.batches import collating, generators, item_columns
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.planned import Planned
+from raydata_loaders.batches.selection import CHUNK, By, ByColumn, noted
 from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.location import Location
+from raydata_loaders.index.array_file import Chunked
+from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.options import Options
 from raydata_loaders.plan import split
 from raydata_loaders.plan.batching import Batching, Budget
@@ -24,6 +27,16 @@ from raydata_loaders.plan.ranks import Steps
 from raydata_loaders.transforms.draws import hashes, key
 
 _STAND_IN_TRIES = 100
+
+
+@dataclass(frozen=True)
+class _Held:
+    """Arrays that travel with the dataset, which has no cache."""
+
+    arrays: dict[str, np.ndarray]
+
+    def open(self) -> dict[str, np.ndarray]:
+        return self.arrays
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,7 @@ class Items:
     max_tokens: int | None = None
     ids: np.ndarray | None = None
     splits: tuple[dict[str, Any], ...] = ()
+    choices: tuple[dict[str, Any], ...] = ()
 
     def __len__(self) -> int:
         return self.count if self.ids is None else len(self.ids)
@@ -51,13 +65,59 @@ class Items:
     def shown(self, number: int) -> str:
         return f"dataset[{number if self.ids is None else self.ids[number]}]"
 
+    @property
+    def id_limit(self) -> int:
+        return self.count
+
+    def _all(self) -> np.ndarray:
+        return np.arange(self.count) if self.ids is None else self.ids
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        return iter(np.split(self._all(), range(CHUNK, len(self), CHUNK)))
+
+    def metadata(self) -> dict[str, SampleColumn]:
+        lengths = {} if self.item_lengths is None else {"length": SampleColumn(self.item_lengths.__getitem__)}
+        return {"id": SampleColumn(np.asarray), **lengths, **item_columns.columns_of(self.dataset)}
+
+    def cached(self, what: str, key: Any, build: Callable[[], Mapping[str, Any]]) -> _Held:
+        built = build().items()
+        return _Held({name: np.concatenate([*it.chunks()]) if isinstance(it, Chunked) else it for name, it in built})
+
+    def narrowed(self, kept: _Held, note: dict[str, Any]) -> Items:
+        return replace(self, ids=kept.open()["ids"], choices=(*self.choices, note))
+
+    def split(self, sizes: Sequence[float], by: By, seed: int, stable: bool) -> list[Items]:
+        """Without `by`, a stable split goes by the index, so it survives items that are added at the end."""
+        ids, note = self._all(), noted(by) if by else {}
+        names = np.concatenate(list(map(by.names, self.chunks()))) if isinstance(by, ByColumn) else None
+        if stable:
+            note |= {"sizes": split.fractions(sizes), "stable": True}
+            names = hashes(key("index"), ids) if names is None else names
+            parts = split.parts_by_name(names, note["sizes"], seed, len(self.splits))
+            chosen = [ids[parts == part] for part in range(len(sizes))]
+        else:
+            groups = np.arange(len(ids)) if names is None else np.unique(names, return_inverse=True)[1]
+            note["counts"] = split.share_out(sizes, int(groups.max()) + 1, f"values of {by}" if by else "samples")
+            chosen = [ids[np.isin(groups, split.members(note["counts"], part, seed))] for part in range(len(sizes))]
+        if not all(map(len, chosen)):
+            raise LoaderError(
+                f"By chance, a stable split into {list(sizes)} leaves a part empty. Pass another seed=, or "
+                "stable=False for exact sizes."
+            )
+        return [
+            replace(self, ids=own, splits=(*self.splits, {**note, "part": part, "seed": seed}))
+            for part, own in enumerate(chosen)
+        ]
+
 
 class ItemBatches(Planned):
     by_row = False  # What keys a batch has is known only once it is made.
     derived = ("samples", "items", "lengths")
+    selection: Items
 
     def __init__(self, items: Items, options: Options) -> None:
-        self.items, budget = items, items.max_tokens
+        self.selection = self.items = items
+        budget = items.max_tokens
         batching = Batching() if budget is None else Budget(budget, "max_tokens", ties=options.bucket_ties)
         buckets = batching.divide(items)
         super().__init__(options, buckets.sizes, batching.rows(buckets, options.batch_size))
@@ -85,6 +145,7 @@ class ItemBatches(Planned):
             "max_tokens": items.max_tokens,
             "bucket_ties": items.max_tokens and self.options.bucket_ties,
             "split": items.splits,
+            **({"choice": items.choices} if items.choices else {}),
             **self.plan_fingerprint(),
         }
 
@@ -166,30 +227,8 @@ class ItemBatches(Planned):
     def with_options(self, options: Options) -> ItemBatches:
         return ItemBatches(self.items, options)
 
-    def split(self, sizes: Sequence[float], by: str | None, seed: int, stable: bool) -> list[ItemBatches]:
-        """A stable split goes by the index, so it survives items that are added at the end."""
-        if by is not None:
-            raise LoaderError(f"A dataset's items have no {by}. Drop by=, or split the dataset itself.")
-        items = self.items
-        ids = np.arange(items.count) if items.ids is None else items.ids
-        if stable:
-            note: dict[str, Any] = {"sizes": split.fractions(sizes), "stable": True}
-            parts = split.parts_by_name(hashes(key("index"), ids), note["sizes"], seed, len(items.splits))
-            chosen = [ids[parts == part] for part in range(len(sizes))]
-        else:
-            note = {"counts": split.share_out(sizes, len(ids), "samples")}
-            chosen = [ids[split.members(note["counts"], part, seed)] for part in range(len(sizes))]
-        if not all(map(len, chosen)):
-            raise LoaderError(
-                f"By chance, a stable split into {list(sizes)} leaves a part empty. Pass another seed=, or "
-                "stable=False for exact sizes."
-            )
-        return [
-            ItemBatches(
-                replace(items, ids=own, splits=(*items.splits, {**note, "part": part, "seed": seed})), self.options
-            )
-            for part, own in enumerate(chosen)
-        ]
+    def with_selection(self, items: Items) -> ItemBatches:
+        return ItemBatches(items, self.options)
 
     def locate(self, sample: int, epoch: int) -> dict[str, Any]:
         if sample >= self.items.count:

@@ -139,6 +139,7 @@ class BlockMaker(WithoutCaches):
 
     def _drafted(self, block: Block, steps: Steps, passes: np.ndarray | None = None) -> Block:
         """As drafts that know their steps, if maps are still to run. `passes` are the rows' epochs in a mixture."""
+        passes, block.passes = block.passes if passes is None else passes, None
         if not (block.drafts or self.maps or self.ragged):
             return block
         epochs, drafts = self.batches.options.drawn_epochs(steps.epochs).tolist(), block.drafts
@@ -148,7 +149,8 @@ class BlockMaker(WithoutCaches):
             batches = list(block.arrays())
             sizes = [len(batch["id"]) for batch in batches]
             by_row = np.split(np.repeat(epochs, sizes) if passes is None else passes, bounds(sizes)[1:-1])
-            drafts = list(map(BatchDraft.of, batches, by_row, block.flat_lengths()))
+            flat_lengths = map(self.batches.flat_lengths, (batch["id"] for batch in batches), by_row)
+            drafts = list(map(BatchDraft.of, batches, by_row, flat_lengths))
         each = zip(epochs, steps.ks.tolist(), strict=True)
         pad_values = self.batches.options.pad_values
         return block.with_drafts(
@@ -162,8 +164,11 @@ class BlockMaker(WithoutCaches):
     def _masked(self, block: Block, epochs: np.ndarray, passes: np.ndarray | None) -> Block:
         """All batches in one call, since taking them apart for it would cost more than masking does."""
         masks = cast(MaskTokens, self.maps[0].fn)
+        sizes = np.empty(len(block), np.int64)
+        sizes[block.order.argsort(kind="stable")] = np.concatenate([stack.sizes for stack in block.stacks])
+        passes = epochs.repeat(sizes) if passes is None else passes
         for number, stack in enumerate(block.stacks):
-            by_row = epochs[block.order == number].repeat(stack.sizes) if passes is None else passes
+            by_row = passes[np.repeat(block.order == number, sizes)]
             with drawing(Draws(self.batches.options.seed, by_row, stack.columns["id"].wide(), {})):
                 stack.columns = masks.columns(stack.columns)
         return block

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -24,6 +25,7 @@ from raydata_loaders.plan.ranks import Steps
 T = TypeVar("T")
 
 _READERS = 32  # Each holds descriptors, and a task's rows from so many fill the requests in flight.
+_TWIN_SEEDS = 1 << 64  # apart
 
 # Opens a `Runner` on the engine of some options.
 Runners = Callable[[Options], AbstractContextManager[Runner]]
@@ -46,6 +48,7 @@ class Member:
     name: str
     maker: BlockMaker
     batches: Planned
+    twin: int = 0  # Among datasets that came with one seed, each has another number, and so another seed.
 
     @property
     def draws_a_pass(self) -> int:
@@ -64,7 +67,21 @@ class Member:
         return {name: value for name, value in self.batches.identity.stream.items() if name not in ignored}
 
     def with_batches(self, batches: Batches) -> Member:
-        return self if batches is self.batches else member(self.name, replace(self.maker, batches=batches))
+        return self if batches is self.batches else self.with_maker(replace(self.maker, batches=batches))
+
+    def with_maker(self, maker: BlockMaker) -> Member:
+        return replace(member(self.name, maker), twin=self.twin)
+
+    def seed_of_twin(self, twin: int) -> int:
+        return self.batches.options.seed + (twin - self.twin) * _TWIN_SEEDS
+
+    def with_seed(self, seed: Any) -> Member:
+        """As the twin that has that seed, if one has."""
+        later, other = divmod(seed - self.batches.options.seed, _TWIN_SEEDS) if type(seed) is int else (0, 0)
+        if other or not later or self.twin + later < 0:
+            return self
+        seeded = self.with_batches(self.batches.with_options(replace(self.batches.options, seed=seed)))
+        return replace(seeded, twin=self.twin + later)
 
     def samples(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The ids of `draws`, which ascend, end to end, the pass of each, and how many each draw has."""
@@ -76,7 +93,7 @@ class Member:
             else:
                 found.append(plan.batches(first + later, within[at]))
         places, sizes = map(np.concatenate, zip(*found, strict=True))
-        return self.batches.ids_at(places), np.repeat(passes, sizes), sizes
+        return *self.batches.drawn(places, np.repeat(passes, sizes)), sizes
 
     def first_row(self) -> Block:
         ids, passes, sizes = self.samples(np.zeros(1, np.int64))
@@ -101,6 +118,16 @@ def member(name: str, maker: BlockMaker) -> Member:
             'Mix first, as in mix(...).map_batches(...), where batch["dataset"] tells the rows apart.'
         )
     return Member(name, maker, maker.batches)
+
+
+def seeded_apart(members: Sequence[Member], taken: Collection[int] = ()) -> list[Member]:
+    """With no seed twice, and none that is `taken`. Datasets with one seed would have the same orders and draws."""
+    used, found = set(taken), []
+    for each in members:
+        seed = next(seed for seed in map(each.seed_of_twin, itertools.count()) if seed not in used)
+        used.add(seed)
+        found.append(each.with_seed(seed))
+    return found
 
 
 def read_all(members: Sequence[Member], reads: Sequence[Callable[[], T]]) -> list[T]:

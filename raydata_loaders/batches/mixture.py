@@ -6,14 +6,15 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from raydata_loaders.arrays import Column, groups, ranges
 from raydata_loaders.batches import changeover, packed_mixture
-from raydata_loaders.batches.base import Batches
+from raydata_loaders.batches.base import Batches, DrawnRows
 from raydata_loaders.batches.blocks import Block, Stack
 from raydata_loaders.batches.members import (
     Drawn,
@@ -21,13 +22,12 @@ from raydata_loaders.batches.members import (
     Runners,
     common_tables,
     fit_a_node,
-    member,
     read_all,
     share_batches,
 )
 from raydata_loaders.batches.merging import merge
 from raydata_loaders.batches.packed import Packed
-from raydata_loaders.errors import LoaderError, Skipped
+from raydata_loaders.errors import LoaderError, Skipped, some
 from raydata_loaders.index.catalog import check_indexes
 from raydata_loaders.notices import Notice, merged, warn
 from raydata_loaders.options import Options, Scope
@@ -36,6 +36,8 @@ from raydata_loaders.plan.batches import Plan
 from raydata_loaders.plan.ranks import Position, Steps
 from raydata_loaders.plan.state import Identity, Saved
 from raydata_loaders.plan.timeline import Origin, Stage, Timeline, Unit
+
+_DRAWS = "draws of maps"  # in a fingerprint
 
 
 class Mixture(Batches):
@@ -48,7 +50,10 @@ class Mixture(Batches):
         epoch_samples: int | None,
         options: Options,
         runners: Runners,
+        draws_by_pass: bool = True,
     ) -> None:
+        """Without `draws_by_pass`, its own maps draw the same for equal ids, all through an epoch."""
+        self._draws_by_pass = draws_by_pass
         self.members, self._stages, self._epoch_samples = members, stages, epoch_samples
         self._runners = runners
         common_tables(members)
@@ -86,9 +91,8 @@ class Mixture(Batches):
             passes, turns = np.divmod(draws, self._sizes[datasets])
             places = Plan.places_of_many([each.batches.plan for each in self.members], datasets, passes, turns)
             for number, at in groups(datasets):
-                found.append(
-                    Drawn(number, self.members[number].batches.ids_at(places[at]), passes[at], step_of[at], at)
-                )
+                ids, own_passes = self.members[number].batches.drawn(places[at], passes[at])
+                found.append(Drawn(number, ids, own_passes, step_of[at], at))
             return found, counts
         for number, at in groups(datasets):
             many = self.timeline.units[number].draws
@@ -96,6 +100,25 @@ class Mixture(Batches):
             taken, sizes = steps.at(at).taken(sizes.reshape(-1, many).sum(axis=1))
             found.append(Drawn(number, ids[taken], passes[taken], np.repeat(at, sizes), at))
         return found, counts
+
+    def _in_order(self, found: Sequence[Drawn]) -> DrawnRows:
+        datasets = np.repeat([drawn.number for drawn in found], [len(drawn.ids) for drawn in found])
+        order = np.concatenate([drawn.places if self.by_row else drawn.steps for drawn in found]).argsort(kind="stable")
+        ids, passes = np.concatenate([(drawn.ids, drawn.passes) for drawn in found], axis=1)[:, order]
+        return DrawnRows(datasets[order], ids, passes)
+
+    def rows_of(self, steps: Steps) -> DrawnRows:
+        return self._in_order(self.drawn(steps)[0])
+
+    def pass_between(self, first: Position, last: Position, dataset: int) -> int | None:
+        each, after = self.members[dataset], self._place(last._replace(batches=last.batches + 1))
+        before = self.timeline.reached(first.epoch, self._place(first)).cursors[each.name]
+        drawn = self.timeline.reached(last.epoch, min(after, self.timeline.places)).cursors[each.name]
+        low, high = (Position(draw // each.draws_a_pass, 0) for draw in (before, max(before, drawn - 1)))
+        return each.batches.pass_between(low, high, 0)
+
+    def choices(self) -> Sequence[Mapping[str, Any]]:
+        return [{**note, "dataset": each.name} for each in self.members for note in each.batches.choices()]
 
     def count_rows(self, steps: Steps) -> np.ndarray:
         return np.bincount(np.concatenate([drawn.steps for drawn in self.drawn(steps)[0]]))
@@ -124,8 +147,13 @@ class Mixture(Batches):
     def make(self, steps: Steps) -> Block:
         check_indexes([each.batches.catalog for each in self.members if each.batches.catalog])
         found, counts = self.drawn(steps)
-        if block := self._in_one_go(found, counts, steps):
-            return block
+        block = self._in_one_go(found, counts, steps) or self._one_by_one(found, counts, steps)
+        if self._draws_by_pass:
+            rows = self._in_order(found)
+            block.passes = rows.passes * self.datasets + rows.datasets
+        return block
+
+    def _one_by_one(self, found: Sequence[Drawn], counts: np.ndarray, steps: Steps) -> Block:
         out = Block([], np.zeros(len(counts), np.int64), np.zeros((len(counts), 2), np.int64))
         blocks = read_all(
             [self.members[drawn.number] for drawn in found],
@@ -181,19 +209,30 @@ class Mixture(Batches):
         return self._with(members, options)
 
     def without_augmentation(self) -> Mixture:
-        return self._with([member(each.name, each.maker.without_augmentation()) for each in self.members], self.options)
+        return self._with([each.with_maker(each.maker.without_augmentation()) for each in self.members], self.options)
 
     def _with(self, members: Sequence[Member], options: Options) -> Mixture:
-        return Mixture(members, self._stages, self._epoch_samples, options, self._runners)
+        return Mixture(members, self._stages, self._epoch_samples, options, self._runners, self._draws_by_pass)
 
-    def part(self, dataset: str | int | None) -> Batches:
+    def over(self, parts: Sequence[Batches]) -> Mixture:
+        """With these batches for its datasets."""
+        return self._with(list(map(Member.with_batches, self.members, parts)), self.options)
+
+    def weighted(self, weights: Sequence[float], epoch_samples: int | None) -> Mixture:
+        stages = [Stage(0, tuple(weights))]
+        return Mixture(self.members, stages, epoch_samples or self._epoch_samples, self.options, self._runners)
+
+    def dataset_number(self, dataset: str | int | None) -> int:
         names = [each.name for each in self.members]
         if dataset not in (*names, *range(len(names))):
             raise LoaderError(f"An id of a mixture counts within one dataset. Pass dataset= as one of {names}.")
-        return self.members[names.index(dataset) if isinstance(dataset, str) else int(dataset or 0)].batches
+        return names.index(dataset) if isinstance(dataset, str) else int(dataset or 0)
+
+    def part(self, number: int) -> Batches:
+        return self.members[number].batches
 
     def locate(self, sample: int, epoch: int) -> dict[str, Any]:
-        return self.part(None).locate(sample, epoch)
+        return self.part(self.dataset_number(None)).locate(sample, epoch)
 
     def summary(self, epoch: int, world_size: int) -> dict[str, Any]:
         summaries, counts = [each.batches.summary(0, 1) for each in self.members], dict[str, int]()
@@ -246,6 +285,7 @@ class Mixture(Batches):
             "epoch_samples": self.num_samples,
             **{name: value for name, value in self.options.fingerprint().items() if name in own},
             "batch_size": self.batch_size or [each.batches.batch_size for each in self.members],
+            **({_DRAWS: "by pass"} if self._draws_by_pass else {}),
         }
 
     def _place(self, position: Position) -> int:
@@ -263,9 +303,14 @@ class Mixture(Batches):
         return moved
 
     def resume(self, saved: Saved, strict: bool) -> tuple[Batches, Position]:
-        members = [changeover.as_saved(each, saved) for each in self.members]
-        if any(new is not old for new, old in zip(members, self.members, strict=True)):
-            return self._with(members, self.options).resume(saved, strict)
+        members, stream = changeover.as_saved(self.members, saved), saved.identity.stream
+        by_pass = _DRAWS in stream or stream.get("recipe") != "mixture"
+        if by_pass != self._draws_by_pass or any(map(operator.is_not, members, self.members)):
+            as_saved = Mixture(members, self._stages, self._epoch_samples, self.options, self._runners, by_pass)
+            return as_saved._resume(saved, strict)
+        return self._resume(saved, strict)
+
+    def _resume(self, saved: Saved, strict: bool) -> tuple[Batches, Position]:
         if saved.identity.stream.get("recipe") != "mixture":
             reached = changeover.after_one_loader(self.members, saved, strict)
         else:
@@ -282,7 +327,9 @@ class Mixture(Batches):
                 )
         known = saved.identity.tables or {}
         state.refuse_moved_ids(saved.identity, self.identity, {k: v for k, v in self.id_tables().items() if k in known})
-        warn(f"The mixture changes at its sample {reached.samples:,}. Each dataset goes on where it was.")
+        new = [repr(each.name) for each in self.members if each.name not in reached.cursors]
+        news = f", and what is new begins at its top: {some(new)}" if new else ""
+        warn(f"The mixture changes at its sample {reached.samples:,}. Each dataset goes on where it was{news}.")
         origin = self.timeline.in_places(reached)
         return self._from(origin), Position(origin.epoch, *divmod(origin.place, self.batch_size or 1))
 
@@ -300,8 +347,7 @@ class Mixture(Batches):
 def _labelled(stack: Stack, number: int, name: str) -> Stack:
     if "dataset" in stack.columns:
         raise LoaderError(f'mix: {name!r} has the key "dataset", which a mixture adds. Rename it with map_batches.')
-    columns = {**stack.columns, "dataset": Column.of(np.full(stack.sizes.sum(), number))}
-    return Stack(columns, stack.sizes, stack.flat_lengths)
+    return Stack({**stack.columns, "dataset": Column.of(np.full(stack.sizes.sum(), number))}, stack.sizes)
 
 
 def _padded_items(stack: Stack) -> int:

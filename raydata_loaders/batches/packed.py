@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.arrays import NO_LABEL, bounds
+from raydata_loaders.arrays import NO_LABEL, bounds, sum_by_row
 from raydata_loaders.batches import packed_rows
 from raydata_loaders.batches.planned import ReadAtOnce
 from raydata_loaders.batches.runs import LISTED_ORDER, Runs, StoredPacking
@@ -65,6 +65,7 @@ class _Skipped(Sequence[Skipped]):
 
 class Packed(ReadAtOnce):
     catalog: Catalog
+    selection: Selection
     derived = ("data", "contents", FLOATS, LISTED_ORDER, "samples", "tokens")
 
     def __init__(self, selection: Selection, seq_len: int, packing: str, flatten: bool, options: Options) -> None:
@@ -156,6 +157,12 @@ class Packed(ReadAtOnce):
         fill, rows = functools.partial(self.reader.tokens, gather, pieces), len(pieces.counts)
         return self.row_form(fill, pieces.counts, pieces.lengths, self.seq_len, np.array([rows]), np.ones(rows, bool))
 
+    def flat_lengths(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray | None:
+        if self.by_row:
+            return None
+        pieces = self.pieces(ids, epochs)
+        return sum_by_row(pieces.lengths, pieces.counts)
+
     def fingerprint(self) -> dict[str, Any]:
         about = self.catalog.about
         return {
@@ -163,7 +170,7 @@ class Packed(ReadAtOnce):
             "data": about.data,
             "contents": about.contents,
             **self.catalog.floats(),
-            "split": self.selection.splits,
+            **self.selection.fingerprint(),
             **self.plan_fingerprint(),
             **self.runs.fingerprint(self.catalog, self._stored_order),
             "tokens": self.totals.tokens,
@@ -184,13 +191,12 @@ class Packed(ReadAtOnce):
     def with_options(self, options: Options) -> Packed:
         return self._with(self.selection, options)
 
-    def split(self, sizes: Sequence[float], by: str | None, seed: int, stable: bool) -> list[Packed]:
-        if len(self.selection) == 1 and isinstance(sizes, Sequence) and len(sizes) > 1:
-            way_out = "Mark its documents with eos=" if self.reader.meta.token_files else "Divide it into files or rows"
-            raise LoaderError(
-                f"{self.selection.shown(0)}: a split divides documents, and there is only one. {way_out}."
-            )
-        return [self._with(part, self.options) for part in self.selection.split(sizes, by, seed, stable)]
+    def with_selection(self, selection: Selection) -> Packed:
+        return self._with(selection, self.options)
+
+    @property
+    def varies(self) -> bool:
+        return self.packing == "best_fit" and self.options.shuffle and not self._stored
 
     def locate(self, sample: int, epoch: int) -> dict[str, Any]:
         if sample >= self.num_samples:

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from raydata_loaders.arrays import Column, bounds, groups
-from raydata_loaders.batches.base import Batches
+from raydata_loaders.batches.base import Batches, DrawnRows
 from raydata_loaders.batches.blocks import Block, Stack
 from raydata_loaders.batches.runs import Runs
+from raydata_loaders.batches.selection import Choosable
 from raydata_loaders.errors import LoaderError, enforce_budget
 from raydata_loaders.index.catalog import Catalog, check_indexes
 from raydata_loaders.index.reader import BadRows, Read
 from raydata_loaders.options import Options
 from raydata_loaders.plan.batches import Plan
-from raydata_loaders.plan.ranks import Steps
+from raydata_loaders.plan.ranks import Position, Steps
 from raydata_loaders.transforms.padding import LABEL_PADDING
 
 
@@ -28,6 +29,7 @@ class Planned(Batches):
 
     by_row = True  # Whether every key has an entry for each row, so that a mixture can put rows together.
     catalog: Catalog | None = None
+    selection: Choosable
     batching_name = ""  # How it forms batches, as the manifest of a store that is laid out for it says.
 
     def __init__(
@@ -109,6 +111,24 @@ class Planned(Batches):
             block.bad.setdefault(int(np.searchsorted(edges, row, side="right")) - 1, {})[int(ids[row])] = skipped
         return block
 
+    @abc.abstractmethod
+    def with_options(self, options: Options) -> Planned: ...
+
+    def choices(self) -> Sequence[Mapping[str, Any]]:
+        return self.selection.choices
+
+    def drawn(self, places: np.ndarray, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ids at these places of the plan in these epochs, and the passes that their draws go by."""
+        return self.ids_at(places), epochs
+
+    def rows_of(self, steps: Steps) -> DrawnRows:
+        ids, sizes = self.planned(steps)
+        return DrawnRows(np.zeros_like(ids), ids, np.repeat(self.options.drawn_epochs(steps.epochs), sizes))
+
+    def pass_between(self, first: Position, last: Position, dataset: int) -> int | None:
+        low, high = self.options.drawn_epochs(np.array([first.epoch, last.epoch])).tolist()
+        return low if low == high else None
+
     def dropped(self, epoch: int, world_size: int) -> int:
         """The samples that `drop_last` leaves out of an epoch."""
         if not self.options.drop_last:
@@ -152,6 +172,5 @@ class ReadAtOnce(Planned):
         read.blank(sizes)
         for name, fill in self._other_padding().items():
             read.repad(name, fill)
-        columns = {**read.columns, "id": Column.of(ids), "valid": Column.of(valid)}
-        block.stacks = [Stack(columns, sizes, read.flat_lengths)]
+        block.stacks = [Stack({**read.columns, "id": Column.of(ids), "valid": Column.of(valid)}, sizes)]
         return block

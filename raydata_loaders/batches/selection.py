@@ -8,20 +8,76 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
+from typing_extensions import Self
 
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.index.array_file import Arrays, Chunked
+from raydata_loaders.index.metadata import Lookup, SampleColumn, texts
 from raydata_loaders.index.reader import Reader
-from raydata_loaders.options import one_of
 from raydata_loaders.plan import split
 from raydata_loaders.plan.batching import InParts, Sorting
 from raydata_loaders.plan.buckets import Buckets, sort_each
 from raydata_loaders.plan.sorting import parts
 
-_CHUNK = 1 << 23
+CHUNK = 1 << 18
+_NAMED = 1 << 23  # `Reader.names` hashes the names of all files at each call.
+
+
+class Opens(Protocol):
+    """Named arrays, in the cache or in memory."""
+
+    def open(self) -> dict[str, np.ndarray]: ...
+
+
+class Choosable(Protocol):
+    """The samples of a loader, or for packed rows its documents."""
+
+    @property
+    def choices(self) -> tuple[dict[str, Any], ...]:
+        """A JSON-able note of each filter or list of ids that led here."""
+
+    @property
+    def id_limit(self) -> int:
+        """All ids of the data are below it."""
+
+    def __len__(self) -> int: ...
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The ids in ascending order."""
+
+    def metadata(self) -> dict[str, SampleColumn]:
+        """The columns that are known without a pass over the input."""
+
+    def cached(self, what: str, key: Any, build: Callable[[], dict[str, Any]]) -> Opens: ...
+
+    def narrowed(self, kept: Any, note: dict[str, Any]) -> Self:
+        """With only the `ids` in `kept`, which `cached` gave."""
+
+    def split(self, sizes: Sequence[float], by: By, seed: int, stable: bool) -> Sequence[Self]: ...
+
+
+@dataclass(frozen=True)
+class ByColumn:
+    """What a split keeps together: the samples with one value in `column`. `names` gives a hash of that value."""
+
+    column: str
+    names: Lookup
+    key: Any  # as `SampleColumn.key`
+
+    def __str__(self) -> str:
+        return repr(self.column)
+
+
+By = str | ByColumn | None
+
+
+def noted(by: By) -> dict[str, Any]:
+    """For the note of a split."""
+    return {"by": by.column, "column": True} if isinstance(by, ByColumn) else {"by": by}
 
 
 @dataclass(frozen=True)
@@ -31,6 +87,7 @@ class Selection:
     reader: Reader
     subset: Arrays | None = None
     splits: tuple[dict[str, Any], ...] = ()
+    choices: tuple[dict[str, Any], ...] = ()
 
     def ids(self) -> np.ndarray | None:
         return None if self.subset is None else self.subset.open()["ids"]
@@ -38,6 +95,28 @@ class Selection:
     def __len__(self) -> int:
         ids = self.ids()
         return self.reader.catalog.index.num_samples if ids is None else len(ids)
+
+    @property
+    def id_limit(self) -> int:
+        return self.reader.catalog.index.num_samples
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"split": self.splits, **({"choice": self.choices} if self.choices else {})}
+
+    def _files(self, ids: np.ndarray) -> pa.Array:
+        catalog = self.reader.catalog
+        numbers = catalog.index.find(ids)[0]
+        first = np.diff(numbers, prepend=-1) != 0
+        names = texts([catalog.shown(number) for number in numbers[first].tolist()])
+        return pa.DictionaryArray.from_arrays(first.cumsum(dtype=np.int32) - 1, names)
+
+    def metadata(self) -> dict[str, SampleColumn]:
+        """A column of the input that is called `file` gets an underscore."""
+        own = {"file_" if name == "file" else name: column for name, column in self.reader.metadata().items()}
+        return {"id": SampleColumn.of_rows(np.asarray), "file": SampleColumn(self._files), **own}
+
+    def narrowed(self, kept: Arrays, note: dict[str, Any]) -> Selection:
+        return replace(self, subset=kept, choices=(*self.choices, note))
 
     def lengths(self, key: str | None) -> np.ndarray:
         return self.reader.lengths(self.ids(), key)
@@ -92,43 +171,50 @@ class Selection:
         rows = np.array(arrays["rows"]) if "rows" in arrays else None
         return Buckets(None, np.array(arrays["sizes"]), rows), stored
 
-    def _chunks(self) -> Iterator[np.ndarray]:
+    def chunks(self, size: int = CHUNK) -> Iterator[np.ndarray]:
         ids, total = self.ids(), len(self)
-        for start in range(0, total, _CHUNK):
-            yield np.arange(start, min(start + _CHUNK, total)) if ids is None else ids[start : start + _CHUNK]
+        for start in range(0, total, size):
+            yield np.arange(start, min(start + size, total)) if ids is None else ids[start : start + size]
 
-    def _part(self, note: dict[str, Any], build: Callable[[], np.ndarray]) -> Selection:
-        subset = self.cached("split", note, lambda: {"ids": build()}, portable=True)
+    def _part(self, note: dict[str, Any], by: By, build: Callable[[], np.ndarray]) -> Selection:
+        key = [note, by.key] if isinstance(by, ByColumn) else note
+        subset = self.cached("split", key, lambda: {"ids": build()}, portable=not isinstance(by, ByColumn))
         return replace(self, subset=subset, splits=(*self.splits, note))
 
-    def split(self, sizes: Sequence[float], by: str | None, seed: int, stable: bool) -> list[Selection]:
-        one_of("by", by, (None, *self.reader.groupings))
-        self.reader.check_split(by)
+    def split(self, sizes: Sequence[float], by: By, seed: int, stable: bool) -> list[Selection]:
+        """A string in `by` is one of the reader's `groupings`."""
+        if not isinstance(by, ByColumn):
+            self.reader.check_split(by)
         return (
             self._split_by_name(split.fractions(sizes), by, seed) if stable else self._split_by_count(sizes, by, seed)
         )
 
-    def _split_by_count(self, sizes: Sequence[float], by: str | None, seed: int) -> list[Selection]:
-        def present(by: str) -> np.ndarray:
-            return np.unique(np.concatenate([np.unique(self.reader.groups(by, ids)) for ids in self._chunks()]))
+    def _split_by_count(self, sizes: Sequence[float], by: By, seed: int) -> list[Selection]:
+        def groups_of(ids: np.ndarray) -> np.ndarray:
+            return by.names(ids) if isinstance(by, ByColumn) else self.reader.groups(str(by), ids)
 
-        groups = None if by is None else present(by)
-        counts = split.share_out(sizes, len(self) if groups is None else len(groups), f"{by or 'sample'}s")
+        groups = None if by is None else np.unique(np.concatenate([np.unique(groups_of(ids)) for ids in self.chunks()]))
+        unit = f"values of {by}" if isinstance(by, ByColumn) else f"{by or 'sample'}s"
+        counts = split.share_out(sizes, len(self) if groups is None else len(groups), unit)
 
         def build(part: int) -> np.ndarray:
             places, all_ids = split.members(counts, part, seed), self.ids()
-            if by is None or groups is None:
+            if groups is None:
                 return places if all_ids is None else all_ids[places]
-            return np.concatenate([ids[np.isin(self.reader.groups(by, ids), groups[places])] for ids in self._chunks()])
+            own = np.zeros(len(groups), bool)
+            own[places] = True
+            return np.concatenate([ids[own[groups.searchsorted(groups_of(ids))]] for ids in self.chunks()])
 
         return [
-            self._part({"counts": counts, "part": part, "by": by, "seed": seed}, functools.partial(build, part))
+            self._part({"counts": counts, "part": part, **noted(by), "seed": seed}, by, functools.partial(build, part))
             for part in range(len(counts))
         ]
 
-    def _split_by_name(self, shares: list[float], by: str | None, seed: int) -> list[Selection]:
+    def _split_by_name(self, shares: list[float], by: By, seed: int) -> list[Selection]:
+        names_of = by.names if isinstance(by, ByColumn) else functools.partial(self.reader.names, by)
+
         def build(part: int) -> np.ndarray:
-            named = ((ids, self.reader.names(by, ids)) for ids in self._chunks())
+            named = ((ids, names_of(ids)) for ids in self.chunks(CHUNK if isinstance(by, ByColumn) else _NAMED))
             found = [ids[split.parts_by_name(names, shares, seed, len(self.splits)) == part] for ids, names in named]
             if not any(map(len, found)):
                 raise LoaderError(
@@ -137,5 +223,5 @@ class Selection:
                 )
             return np.concatenate(found)
 
-        note = {"sizes": shares, "by": by, "seed": seed, "stable": True}
-        return [self._part({**note, "part": part}, functools.partial(build, part)) for part in range(len(shares))]
+        note = {"sizes": shares, **noted(by), "seed": seed, "stable": True}
+        return [self._part({**note, "part": part}, by, functools.partial(build, part)) for part in range(len(shares))]

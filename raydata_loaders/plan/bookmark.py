@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.plan.ranks import Position, Schedule
+from raydata_loaders.plan.ranks import Position, Schedule, Steps
 
 
 @dataclass(eq=False)
@@ -44,13 +47,44 @@ class Bookmark:
         self._owner: Progress | None = None
         self._open: list[Progress] = []
         self._overtaken = False  # Another pass has finished the owner's epoch, so the owner may be abandoned.
+        self.goes_on: Progress | None = None  # the iteration that is to follow the last seek, which was a skip
+        self.latest: Progress | None = None  # the one that last handed out a batch, whoever owns the state
+        self._span: list[Position] = []  # the first and the last batch that were handed out before it did
 
     def seek(self, position: Position) -> None:
         self.start = position
         self._owner = None
         self._open = []
         self._overtaken = False
+        self.goes_on = None
         self.seeks += 1
+
+    def skip_to(self, position: Position) -> None:
+        """As `seek`, but the iteration that has the state goes on from there."""
+        running = self._owner if self._owner in self._open else self.goes_on
+        self.seek(position)
+        self.goes_on = running
+
+    def _ends(self) -> list[Position]:
+        latest = self.latest
+        return [*self._span, latest.schedule.start, latest.schedule.last_batch(latest.step - 1)] if latest else []
+
+    def span(self) -> tuple[Position, Position]:
+        """The first and the last of all batches that were handed out. With none, the next one."""
+        ends = self._ends() or [self.start]
+        return min(ends), max(ends)
+
+    def last_handed(self, count_rows: Callable[[Steps], np.ndarray]) -> Steps | None:
+        latest = self.latest
+        return None if latest is None else latest.schedule.steps(latest.step - 1, latest.step, count_rows)
+
+    def looked_at(self, schedule: Schedule) -> None:
+        """Its first batch was handed out, which moves nothing."""
+        self._follow(Progress(schedule, self.start, 0, 1))
+
+    def _follow(self, progress: Progress) -> None:
+        self._span = list(self.span()) if self.latest else []
+        self.latest = progress
 
     def frozen(self) -> Bookmark:
         """A copy that no iteration moves."""
@@ -88,6 +122,8 @@ class Bookmark:
     def handed(self, progress: Progress) -> None:
         """It has handed out one more batch."""
         progress.step += 1
+        if progress is not self.latest:
+            self._follow(progress)
         owner = self._owner
         if progress is owner:
             if self._overtaken:  # It was running after all.

@@ -94,16 +94,24 @@ def parse(state: Any) -> Saved:
     numbers = (epoch, batches, 0 if samples is None else samples)
     if not isinstance(identity.stream, dict) or not all(type(n) is int and 0 <= n < 1 << 62 for n in numbers):
         raise damaged()
-    splits = identity.stream.get("split") or []
-    if not isinstance(splits, list | tuple) or not all(isinstance(split, Mapping) for split in splits):
-        raise damaged()
+    for notes in (identity.stream.get(name) or [] for name in ("split", "choice")):
+        if not isinstance(notes, list | tuple) or not all(isinstance(note, Mapping) for note in notes):
+            raise damaged()
     return Saved(state["epoch"], state["batches"], samples, identity)
 
 
 def _agree(name: str, saved: Any, now: Any) -> bool:
     if name in ("contents", sketch.FLOATS) and not (saved and now):  # Older states and stores lack them.
         return True
+    if name == "choice" and saved and now:  # The same samples will do, however they were named.
+        return all(saved[-1].get(key) == now[-1].get(key) for key in ("kept", "checksum"))
     return sketch.alike(saved, now) if name == sketch.FLOATS else saved == now
+
+
+def _chosen(stream: Mapping[str, Any]) -> str:
+    if not (notes := stream.get("choice")):
+        return "not chosen"
+    return f"the {notes[-1].get('kept')} of " + ".".join(str(note.get("how")) for note in notes)
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
@@ -113,6 +121,8 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, s
         for name in {**now, **saved}
         if not _agree(name, saved.get(name), now.get(name))
     }
+    if "choice" in found:
+        found["choice"] = f"the samples were {_chosen(saved)}, and are {_chosen(now)}"
     if "pad_values" in found and "pad_values" not in saved:
         found["pad_values"] += ', and earlier releases padded labels as with pad_values={"labels": 0, "label_ids": 0}'
     return found
@@ -131,6 +141,21 @@ def refuse_other_split(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None
                 "The state is from a split that is not stable, and this one holds out other samples. Pass "
                 "stable=False to split(), also wherever this model is evaluated."
             )
+
+
+def refuse_other_choice(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """A choice may give other samples only if it is the same choice, among other data, and does not go by ids."""
+    found = differences(saved, now)
+    old, new = ([note.get("key") for note in stream.get("choice") or ()] for stream in (saved, now))
+    other_data = not found.keys().isdisjoint(("data", "contents", "items"))
+    way_out = 'To go on with other samples from the top of its epoch, call set_epoch(state["epoch"]) instead'
+    if "choice" in found and not (other_data and old == new):
+        raise LoaderError(f"The state is from another choice: {found['choice']}. Choose the same. {way_out}.")
+    if other_data and any(note.get("by ids") for note in now.get("choice") or ()):
+        raise LoaderError(
+            "The data has changed, so the ids that chose its samples may stand for others now. A filter on a key "
+            f"outlives new files. {way_out}."
+        )
 
 
 def refuse_leaks(saved: Identity, now: Identity, tables: Mapping[str, Sequence[str]], files: Collection[str]) -> None:

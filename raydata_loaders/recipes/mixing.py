@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raydata_loaders.batches.maker import BlockMaker
-from raydata_loaders.batches.members import member
+from raydata_loaders.batches.members import member, seeded_apart
 from raydata_loaders.batches.mixture import Mixture
 from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.loader import Loader, maker_of
@@ -68,7 +68,7 @@ def mix(
         raise LoaderError(f"mix: the stages begin at samples {starts}. Begin the first at 0, and each other later.")
     if unweighted := [name for name in names if not any(name in shares for _, shares in given)]:
         raise LoaderError(f"mix: {unweighted[0]!r} has no weight. Give it one, which may be 0.")
-    members = [member(name, maker_of(loader)) for name, loader in loaders.items()]
+    members = seeded_apart([member(name, maker_of(loader)) for name, loader in loaders.items()])
     # Each dataset raises or skips as it was told to, and the mixture has all their budgets together.
     budgets: list[Any] = [
         each.batches.options.max_errors for each in members if each.batches.options.on_error == "skip"

@@ -42,10 +42,11 @@ def _store_of_samples(
     maker: BlockMaker, out: str | os.PathLike[str], shuffle: bool, freeze_draws: bool, overwrite: bool, shard_bytes: int
 ) -> Prepared:
     batches = maker.batches
-    if not isinstance(batches, Indexed | Packed) or batches.selection.splits or not isinstance(batches.reader, Storing):
+    is_whole = isinstance(batches, Indexed | Packed) and not (batches.selection.splits or batches.selection.choices)
+    if not (isinstance(batches, Indexed | Packed) and is_whole and isinstance(batches.reader, Storing)):
         raise LoaderError(
-            "With no steps, prepare takes a loader straight from a recipe. Split the store's loader instead, or pass "
-            'format="parquet".'
+            "With no steps, prepare takes a loader straight from a recipe. Split or filter the store's loader instead, "
+            'or pass format="parquet".'
         )
     reader = batches.reader.freezing() if freeze_draws and isinstance(batches.reader, CustomReader) else batches.reader
     return write_store(batches, reader, out, shuffle, shard_bytes, overwrite)

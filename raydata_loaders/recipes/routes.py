@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from raydata_loaders.batches.by_class import ByClass
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.batches.selection import Selection
@@ -28,6 +29,11 @@ def subset_of(whole: Selection, subset: Any, batches_of_its_kind: type[Indexed |
     if not isinstance(subset, Loader):
         raise TypeError(f"subset must be a Loader, such as one part of a split, not {type(subset).__name__}")
     batches: Any = maker_of(subset).batches
+    if isinstance(batches, ByClass):
+        raise LoaderError(
+            "subset= names samples, and this loader also draws them by class. Call resample or batch_by on the "
+            "Dataset's own dataset_loader instead."
+        )
     if not isinstance(batches, batches_of_its_kind) or batches.catalog.about.data != whole.reader.catalog.about.data:
         raise LoaderError("subset= is a loader over other samples. Make it from the same files, with the same options.")
     return replace(batches.selection, reader=whole.reader)

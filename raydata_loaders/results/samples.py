@@ -227,4 +227,7 @@ def samples_of(batches: Batches) -> OrderedSamples:
     for kind, samples in kinds:
         if isinstance(batches, kind):
             return samples(batches)
-    raise LoaderError("A mixture repeats some samples and leaves others out. Prepare each of its loaders.")
+    raise LoaderError(
+        "A mixture, resample and batch_by repeat some samples and leave others out. Prepare each of its loaders "
+        "as it was before that."
+    )

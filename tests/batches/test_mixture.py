@@ -44,7 +44,10 @@ def passes(loader, count):
 
 def random_mixture(rng):
     kind = rng.choice(["rows", "rows", "sizes", "buckets"])
-    options = [{"batch_size": rng.choice([2, 3, 5]) if kind == "sizes" else 3, "seed": rng.randrange(9)} for _ in "abc"]
+    options = [
+        {"batch_size": rng.choice([2, 3, 5]) if kind == "sizes" else 3, "seed": seed}
+        for seed in rng.sample(range(9), 3)
+    ]
     if kind == "buckets":
         options[0] |= {"bucket_order": "text", "bucket_structure": [2]}
         options[1] |= {"max_tokens": 12}
@@ -121,10 +124,10 @@ def test_stages_begin_at_their_sample_and_stats_give_shares_and_passes():
 @pytest.mark.parametrize("seed", range(12))
 def test_through_new_weights_datasets_and_sizes_nothing_is_replayed_or_left_out(seed):
     rng, state, seen = random.Random(seed), None, {name: [] for name in "abcd"}
-    bucketed = numbers(14, 300, bucket_order="text", bucket_structure=[2])
+    bucketed = numbers(14, 300, bucket_order="text", bucket_structure=[2], seed=3)
 
     def make(names, size, weights):
-        loaders = {name: numbers(11 + at, 100 * at, size) for at, name in enumerate("abc")} | {"d": bucketed}
+        loaders = {name: numbers(11 + at, 100 * at, size, seed=at) for at, name in enumerate("abc")} | {"d": bucketed}
         return loaders, rl.mix({name: loaders[name] for name in names}, weights)
 
     for _ in range(5):

@@ -11,6 +11,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+_EXPRESSIONS = "ray.data._internal.planner.plan_expression"
+
 
 def _holder(module: str, owner: str | None, *names: str) -> Any:
     """The module, or its class `owner`, if it still has all of `names`."""
@@ -221,6 +223,38 @@ def project(table: Any, expressions: list[Any]) -> Any:
     from ray.data._internal.planner.plan_expression.expression_evaluator import eval_projection
 
     return eval_projection(expressions, table)
+
+
+def evaluate(expression: Any, table: Any) -> Any:
+    """What an expression of Ray Data gives for an Arrow table, as in `Dataset.filter`. Fallback: pyarrow's own."""
+    if evaluator := _holder(f"{_EXPRESSIONS}.expression_evaluator", None, "eval_expr"):
+        return evaluator.eval_expr(expression, table)
+    import pyarrow.dataset
+
+    return pyarrow.dataset.dataset(table).to_table(columns={"": expression.to_pyarrow()})[0]
+
+
+def columns_of(expression: Any) -> list[str]:
+    """The names of the columns that an expression of Ray Data uses."""
+    from ray.data.expressions import ColumnExpr, Expr
+
+    if isinstance(expression, ColumnExpr):
+        return [expression.name]
+    fields = list(vars(expression).values())
+    lists = [each.values() if isinstance(each, dict) else each for each in fields if isinstance(each, dict | list)]
+    inner = [each for values in (fields, *lists) for each in values if isinstance(each, Expr)]
+    return list(dict.fromkeys(name for each in inner for name in columns_of(each)))
+
+
+def is_repeatable(expression: Any) -> bool:
+    """Older versions of Ray have no expression that is not."""
+    return bool(getattr(expression, "is_idempotent", lambda: True)())
+
+
+def shown_expression(expression: Any) -> str:
+    """On one line. Fallback: its `repr`, which is a tree."""
+    visitor = _holder(f"{_EXPRESSIONS}.expression_visitors", "_InlineExprReprVisitor", "visit")
+    return visitor().visit(expression) if visitor else repr(expression)
 
 
 def _local_of_caller(function: str, name: str) -> Any:
