@@ -141,7 +141,10 @@ class Packed(ReadAtOnce):
         if self._stored:
             return self._stored.pieces(ids)
         seed = self.options.seed if seed is None else seed
-        counts, documents, skips, lengths = self._rows.pieces(ids, epochs, seed if self.options.shuffle else None)
+        strided = self.options.bucket_ties == "order"
+        counts, documents, skips, lengths = self._rows.pieces(
+            ids, epochs, seed if self.options.shuffle else None, strided
+        )
         return Pieces(counts, self._ids(documents), skips, lengths)
 
     def _padding_as_read(self) -> dict[str, float | None]:
@@ -177,6 +180,7 @@ class Packed(ReadAtOnce):
             "seq_len": self.seq_len,
             "packing": self.packing,
             "flatten": not self.by_row,
+            **({"bucket_ties": "random"} if self.varies and self.options.bucket_ties == "random" else {}),
             **self.reader.options(),
         }
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_loaders.arrays import bounds, groups, ranges
+from raydata_loaders.plan.shuffle import permute_many
 from raydata_loaders.plan.sorting import Columns, Sorted
 from raydata_loaders.plan.templates import best_fit
 from raydata_loaders.transforms.draws import hashes, key
@@ -76,8 +77,11 @@ class Rows(abc.ABC):
         self.totals = Totals(*tables["totals"].tolist())
 
     @abc.abstractmethod
-    def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None) -> Pieces:
-        """The pieces of `rows`, each as it is in its entry of `epochs`. With no `seed`, all epochs are alike."""
+    def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None, strided: bool = False) -> Pieces:
+        """The pieces of `rows`, each as it is in its entry of `epochs`. With no `seed`, all epochs are alike.
+
+        If `strided`, the documents of one length follow each other at one stride through the files.
+        """
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,7 @@ class Concat(Packing):
 
 
 class _ConcatRows(Rows):
-    def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None) -> Pieces:
+    def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None, strided: bool = False) -> Pieces:
         starts = rows * self._seq_len
         return overlaps(self._tables["edges"], starts, np.minimum(starts + self._seq_len, self.totals.tokens))
 
@@ -141,7 +145,7 @@ class Unpacked(Packing):
 
 
 class _UnpackedRows(Rows):
-    def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None) -> Pieces:
+    def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None, strided: bool = False) -> Pieces:
         edges = self._tables["edges"]
         row_starts = self._tables["row_starts"]
         documents = row_starts.searchsorted(rows, side="right") - 1
@@ -218,10 +222,7 @@ class BestFit(Packing):
 
 
 def _permutations(sizes: np.ndarray, seed: int | None, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each of `sizes`, a stride with no factor in common with it, and a shift: i goes to (stride * i + shift) % n.
-
-    A Feistel network for each length would cost more than copying the tokens. Rows are shuffled by one afterwards.
-    """
+    """For each of `sizes`, a stride with no factor in common with it, and a shift: i goes to stride * i + shift."""
     if seed is None:
         return np.ones_like(sizes), np.zeros_like(sizes)
     draws = (hashes(key(seed, epoch, "packing"), np.arange(2 * len(sizes))) >> np.uint64(1)).astype(np.int64)
@@ -237,17 +238,21 @@ class _BestFitRows(Rows):
         super().__init__(tables, seq_len)
         self._permutations = functools.lru_cache(4)(functools.partial(_permutations, tables["kind_sizes"]))
 
-    def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None) -> Pieces:
+    def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None, strided: bool = False) -> Pieces:
         tables, full_starts = self._tables, self._tables["full_starts"]
         templates = tables["row_starts"].searchsorted(rows, side="right") - 1
         counts = tables["slots"][templates]
         slots = ranges(tables["slot_starts"][templates], counts)
         kinds, within = tables["slot_kinds"][slots], (rows - tables["row_starts"][templates]).repeat(counts)
         places, first = tables["slot_firsts"][slots] + within * tables["slot_steps"][slots], int(epochs.min())
-        later = (epochs - first).repeat(counts)
-        for after, at in groups(later) if later.any() else [(0, slice(None))]:
-            strides, shifts = self._permutations(seed, first + after)
-            places[at] = strides[kinds[at]] * places[at] + shifts[kinds[at]]
+        if strided or seed is None:
+            later = (epochs - first).repeat(counts)
+            for after, at in groups(later) if later.any() else [(0, slice(None))]:
+                strides, shifts = self._permutations(seed, first + after)
+                places[at] = strides[kinds[at]] * places[at] + shifts[kinds[at]]
+        else:
+            keys = hashes(hashes(key(seed, "packing"), epochs).repeat(counts), kinds)
+            places = permute_many(places, tables["kind_sizes"][kinds], keys)
         documents = tables["members"][tables["kind_starts"][kinds] + places % tables["kind_sizes"][kinds]]
         documents, lengths = documents.astype(np.int64), tables["kinds"][kinds]
         full = lengths == self._seq_len
