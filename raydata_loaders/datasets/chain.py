@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raydata_loaders.batches.base import Batches
@@ -12,8 +12,13 @@ from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.batches.maps import OWN_TRANSFORMS, Actors, Map
 from raydata_loaders.batches.rows import RowBatches
 from raydata_loaders.batches.views import Columns, View, Whole
+from raydata_loaders.choosing.choices import metadata_of
+from raydata_loaders.choosing.expressions import Predicate
+from raydata_loaders.choosing.metadata import as_arrow
+from raydata_loaders.choosing.subsets import filtered
 from raydata_loaders.datasets.formats import FORMATS, Arrow, EachRow
 from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.options import DatasetOptions
 from raydata_loaders.runtime.ray import internals
 from raydata_loaders.runtime.ray.internals import argument
@@ -105,6 +110,64 @@ def _bucketed(batches: Batches, operator: Any) -> Batches:
     )
 
 
+@dataclass(frozen=True)
+class _Lineage:
+    """Each of the `steps` so far says of a column what it was called before, or None if its values may differ."""
+
+    steps: tuple[Callable[[str], str | None], ...] = ()
+
+    def source(self, name: str | None) -> str | None:
+        """The reader's column that has the same values."""
+        for step in reversed(self.steps):
+            name = name and step(name)
+        return name
+
+    def after(self, operator: Any) -> _Lineage:
+        if type(operator).__name__ == "Project":
+            return _Lineage((*self.steps, functools.partial(_before_projection, argument(operator, "exprs"))))
+        dropped = internals.dropped_columns(argument(operator, "fn"))
+        return _Lineage((*self.steps, lambda name: None if dropped is None or name in dropped else name))
+
+
+def _before_projection(expressions: Sequence[Any], name: str) -> str | None:
+    def kind(expression: Any) -> str:
+        return type(expression).__name__
+
+    for each in reversed(expressions):
+        if kind(each) != "StarExpr" and each.name == name:
+            inner = each.expr if kind(each) == "AliasExpr" else each
+            return inner.name if kind(inner) == "ColumnExpr" else None
+    renamed = any(argument(each, "is_rename") and each.expr.name == name for each in expressions)
+    known = all(kind(each) in ("StarExpr", "AliasExpr", "ColumnExpr") for each in expressions)
+    return name if known and not renamed and "StarExpr" in map(kind, expressions) else None
+
+
+def _filtered(batches: Batches, operator: Any, lineage: _Lineage) -> Batches:
+    """As `Loader.filter`, on the values that Ray would see there."""
+    if (expression := argument(operator, "predicate_expr")) is None:
+        way_out = f"Pass expr= an expression of ray.data.expressions.col. Or else: {_PREPARE}"
+        raise _refusal(operator, "runs a function on each row, so batches cannot be planned", way_out)
+    if not isinstance(batches, RowBatches):
+        raise _refusal(operator, "would drop packed rows", "Filter the documents of a loader, and pass it as subset=")
+    declared = metadata_of(batches).declared
+    known = {name: each._replace(values=each.in_dataset) for name, each in declared.items() if each.in_dataset}
+    known |= {"path": declared["file"]} if batches.options.include_paths else {}
+    sources = {name: lineage.source(name) for name in internals.columns_of(expression)}
+    for name, source in sources.items():
+        if source is None:
+            way_out = f"Put the filter first. Or else: {_PREPARE}"
+            raise _refusal(operator, f"uses {name!r}, which an earlier step may have made or changed", way_out)
+        if source not in known:
+            why = f"uses {name!r}, and without reading the rows only {some(list(map(repr, known)), 30)} are known"
+            raise _refusal(operator, why, f"Check the name. Or else: {_PREPARE}")
+
+    def find(name: str) -> SampleColumn:
+        column = known[sources.get(name) or name]
+        return column._replace(values=lambda ids: as_arrow(column.values(ids)))
+
+    return batches.with_selection(filtered(batches.selection, Predicate(expression), find, sources))
+
+
 def maker_of_dataset(dataset: Any) -> BlockMaker:
     """With the smallest batches that its options allow. It raises for a step that a loader cannot take."""
     if (operators := internals.operators(dataset)) is None:
@@ -113,17 +176,24 @@ def maker_of_dataset(dataset: Any) -> BlockMaker:
     if (origin := getattr(argument(source, "datasource"), "origin", None)) is None:
         raise _refusal(source, "is none of the read_* functions of raydata_loaders, whose rows have an index")
     options, maps, buckets = origin.options, [], []
+    lineage, filters = _Lineage(), []
     for step in steps:
         kind = type(step).__name__
         if kind in ("RandomShuffle", "RandomizeBlocks"):
             options = shuffled(options, internals.shuffle_seed(step))
         elif kind == "Project":
             maps.append(_projection(step))
+            lineage = lineage.after(step)
+        elif kind == "Filter":
+            filters.append((step, lineage))
         elif kind == "MapBatches" and isinstance(argument(step, "fn"), Bucket):
             buckets.append(step)
         elif kind in ("MapBatches", "MapRows"):
             maps.append(_function(step))
+            lineage = lineage.after(step)
         else:
             raise _refusal(step, "may change which rows there are or where they lie, so batches cannot be planned")
     batches = origin.batches(replace(options, batch_size=1))
+    for step, lineage in filters:
+        batches = _filtered(batches, step, lineage)
     return BlockMaker(functools.reduce(_bucketed, buckets, batches), tuple(maps))

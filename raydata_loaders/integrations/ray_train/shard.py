@@ -67,6 +67,7 @@ class Shard:
         self._feed._bookmark = loader._bookmark.frozen()
         self._options, self._place = maker_of(loader).batches.options, place
         self._batch_size = self._options.batch_size if sized else _RAYS_BATCH_SIZE
+        self._sized = sized  # Whether the feed has the run's batch size.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Loader, name):
@@ -121,6 +122,7 @@ class Shard:
             self._feed.set_epoch(epoch)
         options = self._wanted(batch_size, drop_last, bool(local_shuffle_buffer_size), local_shuffle_seed, group)
         self._feed = self._feed.recut(options, collates)
+        self._sized = True
         device = launch.find_device(None if device == "auto" else device)
         if collate_fn is not None and collates:
             collate = Map(collate_fn, Collating(_format_of(collate_fn)))
@@ -145,6 +147,14 @@ class Shard:
         feed.load_state_dict(state, strict=strict)
         feed._tally, feed.delivery = self._feed._tally, self._feed.delivery
         self._feed = feed
+        self._sized = True
+
+    def skip(self, steps: int, world_size: int | None = None) -> Shard:
+        """As a loader's."""
+        if not self._sized:
+            raise LoaderError("A step has no size yet. Call iter_torch_batches or load_state_dict before skip.")
+        self._feed.skip(steps, launch.find_world_size(self._group()) if world_size is None else world_size)
+        return self
 
     def stats(self) -> dict[str, Any]:
         """As a loader's."""
