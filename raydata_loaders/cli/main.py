@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import raydata_loaders
-from raydata_loaders.cli import report
+from raydata_loaders.cli import choice, report
 from raydata_loaders.cli.plot import plot
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.location import resolve
@@ -80,9 +80,17 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--batch-size", type=_count, metavar="N", help="samples in a batch, for each rank")
     inspect.add_argument("--world-size", type=_count, default=1, metavar="N", help="ranks to count steps for")
     inspect.add_argument(
-        "--batch", type=int, metavar="K", help="list the samples of step K on each rank, counting through the epochs"
+        "--choose",
+        metavar="CALLS",
+        help="members of the loader, as in \"filter(col('length') < 50).resample('label')\"",
     )
-    inspect.add_argument("--epoch", type=int, default=0, metavar="E", help="the epoch for --batch and --plot")
+    inspect.add_argument("--batch", type=int, metavar="K", help="list the samples of step K on each rank")
+    start = inspect.add_mutually_exclusive_group()
+    start.add_argument("--epoch", type=int, default=0, metavar="E", help="count steps from the top of this epoch")
+    start.add_argument("--state", metavar="FILE", help="count steps from a loader's state, saved as JSON")
+    inspect.add_argument(
+        "--loop", choices=("epochs", "repeat"), help="past an epoch's end: whether the run had repeat=True"
+    )
     inspect.add_argument("--plot", metavar="OUT.png", help="draw a batch: the first, or rank 0's at step K")
     inspect.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
@@ -111,16 +119,22 @@ def _demo(args: argparse.Namespace) -> None:
 
 def _inspect(args: argparse.Namespace) -> None:
     keywords = _keywords(args) | ({"batch_size": args.batch_size} if args.batch_size else {})
-    guess = recognise(args.path, args.recipe, keywords)
+    state = choice.read_state(args.state) if args.state else None
+    recipe: Any = args.recipe or (state and choice.recipe_in(state))
+    guess = recognise(args.path, recipe, (choice.keywords_in(state, KINDS[recipe]) if state else {}) | keywords)
     if found := guess.kind.conversion(guess):
-        if args.plot or args.batch is not None:
+        if args.plot or args.batch is not None or args.choose:
             guess.notes.append("No plot was written and no batch is listed, as games have none. Inspect the shards.")
     else:
         guess, loader = guess.kind.inspect(guess, args.engine)
-        found = report.of_loader(guess, loader, args.world_size, args.batch, args.epoch)
+        chosen, calls = choice.chosen(loader, args.choose, state)
+        step = report.Step.find(chosen, args.world_size, args.batch or 0, args.epoch, args.loop)
+        found = report.of_loader(guess, loader, step)
+        found["python"] += "".join(f".{call}" for call in calls)
+        found |= {"chosen": choice.what_was_kept(loader, chosen)} if calls else {}
+        found |= {"batch": step.samples()} if args.batch is not None or state else {}
         if args.plot:
-            batch, epoch = report.shown_batch(loader, args.world_size, args.batch, args.epoch)
-            found["notes"] += plot(guess, loader, batch, epoch, args.plot)
+            found["notes"] += plot(guess, chosen, *step.shown_batch(), args.plot)
     say(*(json.dumps(found, indent=1).splitlines() if args.json else report.render(guess.kind, found)))
 
 

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from raydata_loaders.batches.by_class import ByClass
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.packed import Packed
-from raydata_loaders.errors import some
+from raydata_loaders.cli import choice
+from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.index.protocols import Describing, Previewing
 from raydata_loaders.kinds.drawing import Batch
 from raydata_loaders.kinds.kind import SAMPLED, Guess, Kind, histogram
-from raydata_loaders.loader import Loader, maker_of
+from raydata_loaders.loader import Loader, bookmark_of, maker_of
 from raydata_loaders.options import whole
 from raydata_loaders.plan.batches import Plan
 from raydata_loaders.plan.buckets import Buckets, by_budget
-from raydata_loaders.plan.ranks import count_steps
+from raydata_loaders.plan.ranks import Position, Steps, count_steps
 from raydata_loaders.transforms.padding import Rectangles
 
 _PLACE = ("epoch", "rank", "file", "row", "line", "record")
+_SHOWN_ERRORS = 20
+_PARTICULARS = re.compile(
+    r"""(?<!\w)'[^']*'|"[^"]*"|[^\s,:]*[\d/][^\s:]*"""
+)  # quotes, and words with a digit or a slash
 _ACCESS = {
     "local": "in place, from the local file system",
     "staged": "by ranged requests at first, while a copy is staged on each node",
@@ -50,23 +58,67 @@ def _beside(taken: Collection[str], columns: Mapping[str, Any]) -> dict[str, Any
     return {f"{name}_" if name in taken else name: value for name, value in columns.items()}
 
 
-def _step(loader: Loader, batches: Indexed | Packed, step: int, world_size: int, epoch: int) -> list[dict[str, Any]]:
-    steps = count_steps(batches.num_batches, world_size, batches.options.drop_last)
-    later, step = divmod(whole("--batch", step, 0), steps)
-    epoch += later
-    samples = []
-    for k in range(step * world_size, min((step + 1) * world_size, batches.num_batches)):
-        batch = loader.batch(k, epoch)
-        for row, sample in enumerate(batch["id"].tolist()):
-            by_row = {"valid": batch["valid"]} if isinstance(batches, Packed) else batch
-            scalars = {name: values[row].tolist() for name, values in by_row.items() if values[row].numel() == 1}
-            shown = {name: value for name, value in scalars.items() if not isinstance(value, complex)}
-            place = {"epoch": epoch, "rank": k % world_size}
-            place |= {"id": sample, **_beside(place, loader.locate(sample, epoch=epoch))}
-            samples.append(place | _beside([name for name in _PLACE if name in place], shown))
-            if isinstance(batches.reader, Previewing):
-                samples[-1]["preview"] = batches.reader.preview(batch, row)
-    return samples
+@dataclass(frozen=True)
+class Step:
+    """The step that begins at `start`. With `repeat`, its later ranks may be in the next epoch."""
+
+    loader: Loader
+    world_size: int
+    start: Position
+    repeat: bool
+
+    @classmethod
+    def find(cls, loader: Loader, world_size: int, step: int, epoch: int, loop: str | None) -> Step:
+        """So many steps after the loader's position, or after the top of `epoch` if it has not moved."""
+        batches, step = maker_of(loader).batches, whole("--batch", step, 0)
+        start = max(bookmark_of(loader).start, Position(whole("--epoch", epoch, 0), 0))
+        if not count_steps(batches.num_batches, world_size, batches.options.drop_last and loop != "repeat"):
+            raise LoaderError(f"With drop_last=True, the batches make no step for --world-size {world_size}.")
+        by_epochs, repeated = (batches.schedule(start, each, 0, world_size).position(step) for each in (False, True))
+        if loop is None and by_epochs != repeated:
+            raise LoaderError(
+                f"Step {step:,} lies past the end of an epoch. It begins at batch {by_epochs.batches:,} of epoch "
+                f"{by_epochs.epoch} in a loop over epochs, and at batch {repeated.batches:,} of epoch {repeated.epoch} "
+                "in an endless one (repeat=True). Pass --loop epochs or --loop repeat."
+            )
+        return cls(loader, world_size, repeated if loop == "repeat" else by_epochs, loop == "repeat")
+
+    def _batch(self, rank: int) -> tuple[dict[str, Any], Steps]:
+        from raydata_loaders.runtime.tensors import Delivery
+
+        maker = maker_of(self.loader)
+        schedule = maker.batches.schedule(self.start, self.repeat, rank, self.world_size)
+        steps = schedule.steps(0, 1, maker.batches.count_rows)
+        return next(Delivery(None, False).batches(maker.make(steps))), steps
+
+    def shown_batch(self) -> tuple[Batch, int]:
+        """Rank 0's, and its epoch. `locate` then knows its rows."""
+        bookmark_of(self.loader).looked_at(
+            maker_of(self.loader).batches.schedule(self.start, self.repeat, 0, self.world_size)
+        )
+        tensors = {name: t for name, t in self._batch(0)[0].items() if hasattr(t, "numpy")}
+        return {
+            name: (t.float() if t.is_floating_point() else t).numpy() for name, t in tensors.items()
+        }, self.start.epoch
+
+    def samples(self) -> list[dict[str, Any]]:
+        batches = maker_of(self.loader).batches
+        source = batches.source if isinstance(batches, ByClass) else batches
+        assert isinstance(source, Indexed | Packed)
+        samples = []
+        for rank in range(self.world_size):
+            batch, steps = self._batch(rank)
+            _, ids, passes = batches.rows_of(steps)
+            for row, sample in enumerate([] if steps.filler[0] else ids.tolist()):
+                by_row = {"valid": batch["valid"]} if isinstance(source, Packed) else batch
+                scalars = {name: values[row].tolist() for name, values in by_row.items() if values[row].numel() == 1}
+                shown = {name: value for name, value in scalars.items() if not isinstance(value, complex)}
+                place = {"epoch": int(steps.epochs[0]), "rank": rank}
+                place |= {"id": sample, **_beside(place, batches.locate(sample, int(passes[row])))}
+                samples.append(place | _beside([name for name in _PLACE if name in place], shown))
+                if isinstance(source.reader, Previewing):
+                    samples[-1]["preview"] = source.reader.preview(batch, row)
+        return samples
 
 
 def _form(value: Any) -> dict[str, Any]:
@@ -75,23 +127,15 @@ def _form(value: Any) -> dict[str, Any]:
     return {"shape": list(getattr(value, "shape", ())), "dtype": dtype}
 
 
-def shown_batch(loader: Loader, world_size: int, step: int | None, epoch: int) -> tuple[Batch, int]:
-    """Rank 0's batch at a step that counts on through the epochs, and the epoch that it lies in."""
-    batches = maker_of(loader).batches
-    steps = count_steps(batches.num_batches, world_size, batches.options.drop_last)
-    later, step = divmod(whole("--batch", step or 0, 0), steps)
-    tensors = {name: t for name, t in loader.batch(step * world_size, epoch + later).items() if hasattr(t, "numpy")}
-    return {name: (t.float() if t.is_floating_point() else t).numpy() for name, t in tensors.items()}, epoch + later
-
-
-def of_loader(guess: Guess, loader: Loader, world_size: int, step: int | None, epoch: int) -> dict[str, Any]:
-    batches = maker_of(loader).batches
+def of_loader(guess: Guess, loader: Loader, step: Step) -> dict[str, Any]:
+    """The data is that of `loader`, and the batches are those of the step's, which may have chosen among it."""
+    batches, chosen, world_size = maker_of(loader).batches, maker_of(step.loader).batches, step.world_size
     assert isinstance(batches, Indexed | Packed)
     reader, stats = batches.reader, loader.stats()
     index = reader.catalog.index
     ids = np.arange(0, loader.num_samples, -(-loader.num_samples // SAMPLED))
-    batch = loader.batch(0, epoch)
-    batch_size = batches.options.batch_size
+    batch = step.loader.batch(0, step.start.epoch)
+    batch_size = chosen.options.batch_size
     described = reader.describe(ids) if isinstance(reader, Describing) else None
     classes = described.classes if described else {}
     found = {
@@ -106,8 +150,8 @@ def of_loader(guess: Guess, loader: Loader, world_size: int, step: int | None, e
         "keys": {name: _form(value) for name, value in batch.items()},
         "batch_size": batch_size,
         "world_size": world_size,
-        "steps": count_steps(batches.num_batches, world_size, batches.options.drop_last),
-        "counts": stats["counts"],
+        "steps": count_steps(chosen.num_batches, world_size, chosen.options.drop_last),
+        "counts": step.loader.stats()["counts"],
         "notices": stats["notices"],
         "notes": list(guess.notes),
         "bad": [item._asdict() for item in batches.skipped()],
@@ -126,9 +170,8 @@ def of_loader(guess: Guess, loader: Loader, world_size: int, step: int | None, e
                 "with_buckets": _padding(lengths, by_budget(lengths, budget)),
                 "using": guess.kind.bucket_keywords.format(budget),
             }
-    guess.kind.add_facts(found, guess, loader, *shown_batch(loader, world_size, step, epoch))
-    if step is not None:
-        found["batch"] = _step(loader, batches, step, world_size, epoch)
+    own = step if step.loader is loader else Step(loader, 1, Position(step.start.epoch, 0), False)
+    guess.kind.add_facts(found, guess, loader, *own.shown_batch())
     return found
 
 
@@ -139,8 +182,25 @@ def render(kind: Kind, found: dict[str, Any]) -> list[str]:
     if found["notes"]:
         lines += ["", "Notes:", *(f"  {note}" for note in found["notes"])]
     lines += ["", "Load it with:", "  import raydata_loaders as rl"]
+    lines += [f"  {line}" for line in choice.imports_of(found["python"]) if "chosen" in found]
     lines += ["  import transformers"] * ("=transformers." in found["python"])
     return [*lines, f"  loader = {found['python']}"]
+
+
+def _bad_lines(bad: Sequence[Mapping[str, str]]) -> list[str]:
+    """An error that comes again, with other numbers or quoted values at most, is shown once with its count."""
+    alike: dict[str, list[Mapping[str, str]]] = {}
+    for item in bad:
+        alike.setdefault(_PARTICULARS.sub("", f"{item['reason']} {item['fix']}"), []).append(item)
+    lines = []
+    for first, *others in list(alike.values())[:_SHOWN_ERRORS]:
+        again = f" ({len(others) + 1:,} times, last at {_where(others[-1])})" if others else ""
+        lines.append(f"  {_where(first)}: {first['reason']}{again}. {first['fix']}.")
+    return lines + [f"  and {len(alike) - _SHOWN_ERRORS:,} other errors"] * (len(alike) > _SHOWN_ERRORS)
+
+
+def _where(item: Mapping[str, str]) -> str:
+    return ", ".join(filter(None, (item["file"], item["place"])))
 
 
 def _contents(kind: Kind, found: dict[str, Any]) -> list[str]:
@@ -170,14 +230,12 @@ def _contents(kind: Kind, found: dict[str, Any]) -> list[str]:
     for name, table in found["tables"].items():
         lines += ["", f"{name} ({len(table):,}):", "  " + some([f"{k} ({n:,})" for k, n in table.items()], 12)]
     lines += kind.detail_lines(found)
+    lines += choice.render(found["chosen"]) if "chosen" in found else []
     if found["notices"]:
         lines += ["", "Notices:", *(f"  {notice}" for notice in found["notices"])]
     if found["bad"]:
         lines += ["", f"Bad ({len(found['bad']):,}; --json lists all):"]
-        lines += [
-            f"  {', '.join(filter(None, (b['file'], b['place'])))}: {b['reason']}. {b['fix']}."
-            for b in found["bad"][:20]
-        ]
+        lines += _bad_lines(found["bad"])
     if "batch" in found:
         lines += ["", "Samples of the step:"]
         lines += ["  " + "  ".join(f"{name}={value!r}" for name, value in sample.items()) for sample in found["batch"]]

@@ -42,7 +42,7 @@ def test_inspect_finds_columns_labels_lengths_padding_and_bad_lines(cli, tmp_pat
 def test_batch_counts_on_past_the_first_epoch(cli, tmp_path):
     loader = rl.byte_loader(inputs.byte_files(tmp_path), 16, 4, engine="inline")
     flags = ["--set", "context_size=16", "--batch-size", 4, "--world-size", 2, "--batch", 9, "--json"]
-    found = json.loads(cli("inspect", tmp_path, *flags))["batch"]
+    found = json.loads(cli("inspect", tmp_path, *flags, "--loop", "epochs"))["batch"]
     assert [sample["id"] for sample in found] == [*loader.batch(2, epoch=2)["id"], *loader.batch(3, epoch=2)["id"]]
 
 

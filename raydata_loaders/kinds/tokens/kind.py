@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.arrays import NO_LABEL
+from raydata_loaders.batches import lookback
+from raydata_loaders.batches.by_class import ByClass
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.columns.texts import Bytes
 from raydata_loaders.files.listing import Listing
@@ -29,7 +31,7 @@ from raydata_loaders.kinds.kind import (
 )
 from raydata_loaders.kinds.tokens import advice, token_files
 from raydata_loaders.kinds.tokens.recipe import token_loader
-from raydata_loaders.loader import Loader, maker_of
+from raydata_loaders.loader import Loader, bookmark_of, maker_of
 from raydata_loaders.terminal import one_line
 from raydata_loaders.transforms.tokenizer import Tokenizer
 
@@ -94,8 +96,9 @@ class TokenKind(Kind):
         batches = _packed(loader)
         ids = batch["id"]
         decode, lines, kinds = _decoder(batches, guess.tokenizer), [], []
+        passes = lookback.last_rows(maker_of(loader).batches, bookmark_of(loader))[:, 2].tolist()
         for row, sample in enumerate(ids.tolist()):
-            found = _decoded(batches, sample, epoch, decode)
+            found = _decoded(batches, sample, passes[row], decode)
             for document in found["documents"][: max(1, drawing.LINES // len(ids))]:
                 room = max(20, (drawing.LINE_CHARACTERS - 20) // len(document["stretches"]))
                 boxes = [
@@ -116,6 +119,7 @@ class TokenKind(Kind):
 
 def _packed(loader: Loader) -> Packed:
     batches = maker_of(loader).batches
+    batches = batches.reading if isinstance(batches, ByClass) else batches
     assert isinstance(batches, Packed)
     return batches
 
