@@ -126,8 +126,9 @@ def evaluate(model: nn.Module, loader: rl.Loader) -> dict[str, float]:
     return {"rows": int(total[0]), **getattr(model, "summarise", dict)(means)}
 
 
-def _batch_size(args: argparse.Namespace) -> Any:
-    return flags.loader_options(args)["batch_size"]
+def _sizing(args: argparse.Namespace, route: str) -> dict[str, Any]:
+    """For a shard's iterator. A Loader has its batch size already."""
+    return {"batch_size": flags.loader_options(args)["batch_size"]} if route == "dataset" else {}
 
 
 def _shaping_flags(args: argparse.Namespace) -> dict[str, int]:
@@ -187,7 +188,7 @@ def _train(
     state = {"model": module, "optimizer": optimizer, "loader": train, **notes}
     for epoch in range(train.epoch, args.epochs):
         sums, began, steps = torch.zeros(2, dtype=torch.float64), time.perf_counter(), 0
-        for steps, batch in enumerate(train.iter_torch_batches(batch_size=_batch_size(args)), 1):
+        for steps, batch in enumerate(train.iter_torch_batches(**_sizing(args, notes["route"])), 1):
             sums += step(model, optimizer, batch)
             # The epoch's last step is saved below, once it has been validated.
             if steps % args.checkpoint_every == 0 and train.state_dict()["epoch"] == epoch:
@@ -294,12 +295,14 @@ def fit(
     *,
     partial: bool = False,
     dataset: MakeDataset | None = None,
+    draw: Callable[[rl.Loader], rl.Loader] | None = None,
     tables: Mapping[str, Any] | None = None,
     steps: Mapping[str, Any] | None = None,
 ) -> ray.train.Result:
     """Train under Ray Train. `partial` says that a batch uses only some of the model's parameters.
 
     `train` says which samples to train on. The workers get the `dataset` of those, or with none `train` itself.
+    `draw` then says how to draw from what is not held out, as by `resample` or `batch_by`.
 
     `tables` go into each checkpoint, so that a resumed job can give its words, classes and speakers the same ids. So do
     `steps`, the values of the flags that shape a `map_batches` step, of which a state knows nothing.
@@ -310,6 +313,7 @@ def fit(
             raise rl.LoaderError(f"{saved.path}: the run began with another {flag}. Keep it, or pass another --name.")
     if isinstance(valid, HoldOut):
         train, valid = valid.split(train, args, saved)
+    train = draw(train) if draw else train
     route = _route(args, saved, dataset is not None)
     datasets: dict[str, Any] = {"train": train}
     if dataset is not None and route == "dataset":

@@ -140,6 +140,13 @@ def test_sessions_train_under_ddp_with_a_layer_each(head, tmp_path):
     assert second["loss"] < first["loss"] and first["rows"] + first["valid_rows"] == 72
 
 
+def test_sessions_train_with_all_of_them_in_each_step(head, tmp_path):
+    raw = inputs.recordings(tmp_path / "raw", [(40, 5, 3), (23, 6, 2), (9, 2, 4)])
+    arguments = ["--batch-size=2", "--all-sessions", *flags(tmp_path)]
+    first, second = epochs(head.run("-m", "jobs.train_sessions", raw, *arguments))
+    assert second["loss"] < first["loss"] and first["rows"] == -(-(72 - first["valid_rows"]) // 6) * 6
+
+
 VALIDATE = """
     import sys, torch, raydata_loaders as rl
     from jobs import flags, training
