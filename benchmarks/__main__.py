@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     chats,
+    choosing,
     endurance,
     gpu,
     growth,
@@ -39,6 +40,7 @@ SUITES = {
     "tokens": tokens.run,
     "chats": chats.run,
     "masks": masks.run,
+    "choosing": choosing.run,
     "speech": speech.run,
     "results": results.run,
     "images": images.run,
