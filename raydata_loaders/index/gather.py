@@ -22,6 +22,7 @@ from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.index import Form
 
 _NEAR_BYTES = 1 << 14  # A sample's columns are fetched as one range if no more than this lies between them.
+_SWEPT = 4  # A sweep reads up to so many rows for each that is wanted.
 
 
 class Items(NamedTuple):
@@ -207,6 +208,26 @@ class Gatherer:
             fetched, confirm = self._fetch(ids, regions.ravel(), offsets.ravel(), sizes.ravel())
             data = [fetched[at * len(ids) : (at + 1) * len(ids)] for at in range(len(asked))]
         return Fetched(index.forms, {name: (ranges[name], data[at]) for at, name in enumerate(ranges)}, confirm)
+
+    def sweep(self, ids: np.ndarray, name: str) -> np.ndarray:
+        """`[N, ...]` of a column with one form, as it is stored. If most of a stretch is wanted, all of it is read.
+
+        That takes a range for each run of adjacent rows, where `fetch` has one for each row.
+        """
+        index, slots = self.catalog.index, self.catalog.slots(ids)
+        start, stop, form = int(slots.min()), int(slots.max()) + 1, index.form(name)
+        if stop - start > _SWEPT * len(ids):
+            return self.fetch(ids, [name]).rows(name).values
+        first, last = index.parts_of(np.array([start, stop - 1])).tolist()
+        edges, where = index.arrays["part_starts"][first : last + 2], index.parts(name)[first : last + 1]
+        steps = np.where(where["stride"] == where["group"] * form.item_bytes, np.diff(edges).clip(1), where["group"])
+        low = edges[:-1] + np.maximum(start - edges[:-1], 0) // steps * steps
+        firsts = np.concatenate(list(map(np.arange, low, np.minimum(edges[1:], stop), steps))).clip(start)
+        runs = self._ranges(name, firsts, index.parts_of(firsts), None)
+        runs = runs._replace(sizes=runs.sizes * np.diff(firsts, append=stop))
+        data, confirm = self._fetch(ids, runs.regions, runs.offsets, runs.sizes)
+        rows = Fetched(index.forms, {name: (runs, data)}, confirm).end_to_end(name).reshape(stop - start, *form.shape)
+        return rows if len(rows) == len(ids) and (np.diff(slots) == 1).all() else rows.take(slots - start, axis=0)
 
     def whole(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, Column | Ragged]:
         """These columns as they are stored, light ones included."""

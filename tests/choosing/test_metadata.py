@@ -12,6 +12,7 @@ import torch
 from ray.data.expressions import col
 
 import raydata_loaders as rl
+from raydata_loaders.batches.selection import Selection
 from raydata_loaders.files import disk
 from tests import inputs, s3
 from tests.choosing.rows import as_files, epoch, loader_over, plain_rows
@@ -120,6 +121,22 @@ def test_a_name_means_what_it_does_in_a_batch_and_a_decimal_what_the_file_says(t
     kept = loader.filter(col("score") >= 0.7)
     assert ids(kept) == [0] and kept.stats()["counts"]["nulls_in_filters"] == 1
     assert kept.stats()["choices"] == [{"how": "filter(col('score') >= 0.7)", "kept": 1, "of": 2}]
+
+
+@pytest.mark.parametrize("form", ["files", "store", "shuffled store"])
+def test_a_tables_numbers_are_right_for_any_stretch_of_its_parts(form, tmp_path, monkeypatch):
+    monkeypatch.setattr(Selection.chunks, "__defaults__", (700,))
+    values = np.random.default_rng(0).permutation(3000)
+    for number, part in enumerate(np.split(values, [1, 900, 1400])):
+        table = pa.table({"v": part, "wide": [[0.5] * 40] * len(part)})
+        pq.write_table(table, inputs.write(tmp_path / "files" / f"{number}.parquet", b""))
+    loader = rl.table_loader(tmp_path / "files", 3000, shuffle=False, engine="inline")
+    if form != "files":
+        rl.prepare(loader, tmp_path / form, shuffle=form != "store", shard_bytes=300_000)
+        loader = rl.table_loader(tmp_path / form, 3000, shuffle=False, engine="inline")
+    for kept in (np.arange(3000), np.arange(5, 2900, 3), np.arange(0, 3000, 50)):
+        assert loader.select(kept).metadata("v")["v"].to_pylist() == values[kept].tolist()
+        assert ids(loader.select(kept).filter(col("v") < 999)) == kept[values[kept] < 999].tolist()
 
 
 def test_rows_keep_their_columns_where_others_were_skipped(tmp_path):

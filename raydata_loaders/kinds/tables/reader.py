@@ -233,7 +233,9 @@ class TableReader(Reader):
         gather = Gatherer(self.catalog, stage=False)
         if self._record is None:
             return for_people(field, Cells(gather.fetch(ids, [field.key]).rows(field.key).wide()))
-        return self._as_arrow([field], ids, gather)[field.name]
+        if stored_apart(field):
+            return self._as_arrow([field], ids, gather)[field.name]
+        return for_people(field, unpack({NUMBERS: Column.of(gather.sweep(ids, NUMBERS))}, self._record, field))
 
     def _class_names(self, field: Field, ids: np.ndarray) -> pa.Array:
         coded = self._arrow(field, ids).dictionary_encode()
