@@ -84,7 +84,7 @@ class Items:
         return _Held({name: np.concatenate([*it.chunks()]) if isinstance(it, Chunked) else it for name, it in built})
 
     def narrowed(self, kept: _Held, note: dict[str, Any]) -> Items:
-        return replace(self, ids=kept.open()["ids"], choices=(*self.choices, note))
+        return replace(self, ids=kept.open()["ids"].astype(np.int64), choices=(*self.choices, note))
 
     def split(self, sizes: Sequence[float], by: By, seed: int, stable: bool) -> list[Items]:
         """Without `by`, a stable split goes by the index, so it survives items that are added at the end."""

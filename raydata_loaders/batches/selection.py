@@ -17,6 +17,7 @@ from typing_extensions import Self
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.index.array_file import Arrays, Chunked
 from raydata_loaders.index.metadata import Lookup, SampleColumn, texts
+from raydata_loaders.index.narrow_ids import NarrowIds
 from raydata_loaders.index.reader import Reader
 from raydata_loaders.plan import split
 from raydata_loaders.plan.batching import InParts, Sorting
@@ -116,7 +117,7 @@ class Selection:
         return {"id": SampleColumn.of_rows(np.asarray), "file": SampleColumn(self._files), **own}
 
     def narrowed(self, kept: Arrays, note: dict[str, Any]) -> Selection:
-        return replace(self, subset=kept, choices=(*self.choices, note))
+        return replace(self, subset=NarrowIds.of(kept), choices=(*self.choices, note))
 
     def lengths(self, key: str | None) -> np.ndarray:
         return self.reader.lengths(self.ids(), key)

@@ -17,6 +17,7 @@ from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.metadata import SampleColumn
+from raydata_loaders.index.narrow_ids import dtype_below
 
 S = TypeVar("S", bound=Choosable)
 
@@ -25,7 +26,7 @@ Test = Callable[[np.ndarray], tuple[np.ndarray, int]]
 
 
 def _narrowed(samples: S, test: Test, key: Any, note: dict[str, Any], if_empty: str) -> S:
-    """It holds a bit for each sample while it works, and leaves 8 bytes in the cache for each that it keeps."""
+    """It holds a bit for each sample while it works, and leaves the id of each that it keeps in the cache."""
 
     def build() -> dict[str, Any]:
         marks, kept, nulls, checksum = [], 0, 0, 0
@@ -42,7 +43,8 @@ def _narrowed(samples: S, test: Test, key: Any, note: dict[str, Any], if_empty: 
             for ids, bits in zip(samples.chunks(), marks, strict=True):
                 yield ids.compress(np.unpackbits(bits, count=len(ids)).view(bool))
 
-        return {"counts": np.array([kept, nulls, checksum]), "ids": Chunked("int64", (kept,), chunks)}
+        listed = Chunked(dtype_below(samples.id_limit), (kept,), chunks)
+        return {"counts": np.array([kept, nulls, checksum]), "ids": listed}
 
     stored = samples.cached("choice", key, build)
     counts = dict(zip(("kept", "nulls", "checksum"), stored.open()["counts"].tolist(), strict=True))

@@ -195,7 +195,7 @@ class Catalog(WithoutCaches):
         values = self.index.arrays[f"sample/{name}"]
         if ids is None:
             return np.asarray(values) if self.layout is None else values[self.slots(np.arange(len(values)))]
-        return values[self.slots(ids)]
+        return values[self.slots(np.asarray(ids))]
 
     def payloads(self, ids: np.ndarray) -> tuple[Catalog, np.ndarray]:
         """The catalog that has the payloads of these samples, and their ids there."""
