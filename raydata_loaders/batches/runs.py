@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,21 +76,29 @@ def _chosen(selection: Selection, ids: np.ndarray) -> np.ndarray:
     return members[members.searchsorted(ids).clip(max=len(members) - 1)] == ids
 
 
-def slots_in_order(selection: Selection) -> Arrays:
-    """As `ids`, the slots of a part of a pre-shuffled store."""
+def _chosen_by_slot(selection: Selection) -> Iterator[np.ndarray]:
+    """For all slots of a pre-shuffled store, a chunk at a time."""
     catalog = selection.reader.catalog
     layout, total = catalog.layout, catalog.index.num_samples
+    assert layout is not None
+    for start in range(0, total, _CHUNK):
+        ids = layout.ids(np.arange(start, min(total, start + _CHUNK)))
+        order, chosen = ids.argsort(), np.empty(len(ids), bool)
+        chosen[order] = _chosen(selection, ids[order])  # A search for sorted values is several times faster.
+        yield chosen
+
+
+def _in_stored_order(selection: Selection, what: str, key: Any, build: Callable[[], dict[str, Any]]) -> Arrays:
+    return selection.cached(what, [key, selection.reader.catalog.about.shuffle], build, portable=True)
+
+
+def slots_in_order(selection: Selection) -> Arrays:
+    """As `ids`, the slots of a part of a pre-shuffled store."""
 
     def chunks() -> Iterator[np.ndarray]:
-        assert layout is not None
-        for start in range(0, total, _CHUNK):
-            slots = np.arange(start, min(total, start + _CHUNK))
-            yield slots[_chosen(selection, layout.ids(slots))]
+        return (number * _CHUNK + np.flatnonzero(chosen) for number, chosen in enumerate(_chosen_by_slot(selection)))
 
-    def build() -> dict[str, Any]:
-        return {"ids": Chunked("int64", (len(selection),), chunks)}
-
-    return selection.cached("slots", None, build)
+    return _in_stored_order(selection, "slots", None, lambda: {"ids": Chunked("int64", (len(selection),), chunks)})
 
 
 def stored_buckets(selection: Selection) -> tuple[Buckets, Arrays | None]:
@@ -112,6 +120,7 @@ class StoredPacking(WithoutCaches):
         self._selection = selection
         self._seq_len = seq_len
         self._kept: Arrays | None = None  # of a part of the store: the `rows` that are not empty, and their `totals`
+        self._chosen: Arrays | None = None  # and by slot, whether the part has the document
 
     @classmethod
     def of(cls, selection: Selection, seq_len: int) -> StoredPacking | None:
@@ -122,7 +131,9 @@ class StoredPacking(WithoutCaches):
         if len(selection) < whole._about["of"] / 2:
             return None
         part = cls(selection, seq_len)
-        part._kept = selection.cached("rows", seq_len, whole._without_the_missing)
+        chosen = Chunked("bool", (selection.reader.catalog.index.num_samples,), lambda: _chosen_by_slot(selection))
+        part._chosen = whole._chosen = _in_stored_order(selection, "chosen", None, lambda: {"slots": chosen})
+        part._kept = _in_stored_order(selection, "rows", seq_len, whole._without_the_missing)
         tokens, rows = part.totals.tokens, part.totals.rows
         return part if rows and tokens / rows >= _LEAST_FILL * whole.totals.tokens / whole.totals.rows else None
 
@@ -160,10 +171,16 @@ class StoredPacking(WithoutCaches):
         pieces = self._rows.pieces(rows)
         return pieces._replace(documents=self._ids(pieces.documents))
 
+    @functools.cached_property
+    def _chosen_slots(self) -> np.ndarray:
+        """Adjacent rows find theirs in one page, where a search by id would read one for each document."""
+        assert self._chosen is not None
+        return self._chosen.open()["slots"]
+
     def _chosen_pieces(self, rows: np.ndarray) -> Pieces:
-        counts, ids, skips, lengths = self._stored_pieces(rows)
-        kept = _chosen(self._selection, ids)
-        return Pieces(sum_by_row(kept, counts), ids[kept], skips[kept], lengths[kept])
+        counts, slots, skips, lengths = self._rows.pieces(rows)
+        kept = self._chosen_slots[slots]
+        return Pieces(sum_by_row(kept, counts), self._ids(slots[kept]), skips[kept], lengths[kept])
 
     def pieces(self, rows: np.ndarray) -> Pieces:
         """With the ids of their documents."""

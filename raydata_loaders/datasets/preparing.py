@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from raydata_loaders.arrays import Column, bounds
 from raydata_loaders.batches.arranging import Arrangement, arrange
+from raydata_loaders.batches.carried import carry_plans_in_stored_order
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.digests import digest
@@ -334,6 +335,8 @@ def write_store(
             enforce_budget(skipped, options.on_error, options.max_errors)
         tables = arrangement.arrays(index) if arrangement else {}
         counts = store.finish(_manifest(reader, storage, shuffled), reader.catalog.plans, tables)
+        if shuffled:
+            carry_plans_in_stored_order(batches, folder, store.shards, run)
         return Prepared(counts, statistics, skipped)
 
 

@@ -1,5 +1,6 @@
 """What a new node fetches of an index on S3, counted by the server."""
 
+import dataclasses
 import json
 import shutil
 
@@ -9,7 +10,9 @@ import pytest
 
 import raydata_loaders as rl
 from raydata_loaders.cli.main import main
+from raydata_loaders.files.location import resolve
 from raydata_loaders.index import array_file
+from raydata_loaders.index.store.manifest import read_manifest, write_manifest
 from tests import inputs, speech
 from tests.streams import same
 
@@ -24,7 +27,7 @@ def tokens(folder, count=DOCUMENTS):
 
 
 def load_tokens(path, **options):
-    own = {} if "s3:" in str(path) else {"dtype": "uint16", "eos": 0}
+    own = {"dtype": "uint16", "eos": 0}
     return rl.token_loader(
         path, seq_len=16, batch_size=2, engine="inline", limits={"staged_bytes": 1}, **own, **options
     )
@@ -64,20 +67,25 @@ def most(loader):
 
 
 @pytest.mark.parametrize(
-    ("make", "load", "choose"),
+    ("make", "load", "choose", "shuffle"),
     [
-        (tokens, load_tokens, whole),
-        (tokens, load_tokens, most),
-        (sentences, load_sentences, whole),
-        (table, load_table, whole),
+        (tokens, load_tokens, whole, False),
+        (tokens, load_tokens, most, False),
+        (tokens, load_tokens, most, True),
+        (sentences, load_sentences, whole, False),
+        (table, load_table, whole, False),
+        (table, load_table, most, True),
     ],
-    ids=["tokens", "split", "sentences", "table"],
+    ids=["tokens", "split", "laid-out split", "sentences", "table", "laid-out buckets"],
 )
-def test_a_first_batch_takes_under_two_bytes_of_index_a_document(bucket, tmp_path, make, load, choose):
+def test_a_first_batch_takes_under_two_bytes_of_index_a_document(bucket, tmp_path, make, load, choose, shuffle):
     wanted = choose(loader := load(make(tmp_path))).batch(0)
-    rl.prepare(loader, tmp_path / "store")
-    bucket.upload(tmp_path / "store", tmp_path.name)
+    rl.prepare(loader, store := tmp_path / "store", shuffle=shuffle)
+    bucket.upload(store, tmp_path.name)
     assert sum(bucket.keys(f"{tmp_path.name}/index/").values()) > 20 * DOCUMENTS
+    if shuffle:  # It has an order of its own, which a loader that builds its plans itself must find too.
+        write_manifest(resolve(store), dataclasses.replace(read_manifest(resolve(store)), plans={}))
+        wanted = choose(load(store)).batch(0)
     batch, fetched = first_batch(bucket, lambda path: choose(load(path)), tmp_path.name)
     assert same(batch, wanted) and fetched < 2 * DOCUMENTS
 

@@ -9,12 +9,12 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import LoaderError, StorageError
+from raydata_loaders.errors import StorageError
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.location import Location, Stat, is_refusal
 from raydata_loaders.files.requests import each
 from raydata_loaders.index.array_file import Arrays, damaged_index
-from raydata_loaders.index.store.manifest import Manifest, checksum_in, fits_its_name, read_manifest
+from raydata_loaders.index.store.manifest import Manifest, checksum_in, finished_manifest, fits_its_name, write_manifest
 from raydata_loaders.options import Limits
 
 
@@ -56,12 +56,10 @@ def _samples(manifest: Manifest) -> str:
 
 def _earlier_plans(folder: Location, manifest: Manifest) -> dict[str, Arrays]:
     """The sound ones of an earlier run over the same samples. A loader may be reading them."""
-    try:
-        earlier = read_manifest(folder)
-    except LoaderError:
+    earlier, found = finished_manifest(folder), {}
+    if earlier is None or _samples(earlier) != _samples(manifest):
         return {}
-    found = {}
-    for key, name in earlier.plans.items() if _samples(earlier) == _samples(manifest) else ():
+    for key, name in earlier.plans.items():
         plan = stored_arrays(folder, name, earlier.array_files[name], Limits())
         if _is_there(plan.file) and fits_its_name(name, plan.file.location.blocks(0, plan.file.size)):
             found[key] = plan
@@ -80,13 +78,28 @@ def _copy(plan: Arrays, target: Location) -> None:
     target.write(blocks)
 
 
+def _listing(manifest: Manifest, plans: Mapping[str, Arrays]) -> Manifest:
+    names = {key: f"index/{key}-{plan.checksum:08x}.bin" for key, plan in sorted(plans.items())}
+    files = {name: {"bytes": plans[key].file.size, **plans[key].contents} for key, name in names.items()}
+    return dataclasses.replace(
+        manifest, plans={**manifest.plans, **names}, array_files={**manifest.array_files, **files}
+    )
+
+
+def _with_copies(folder: Location, manifest: Manifest, plans: Mapping[str, Arrays]) -> Manifest:
+    new = {key: plan for key, plan in plans.items() if key not in manifest.plans}
+    manifest = _listing(manifest, new)
+    for key, plan in new.items():
+        _copy(plan, folder / manifest.plans[key])
+    return manifest
+
+
 def with_plans(folder: Location, manifest: Manifest, plans: Mapping[str, Arrays]) -> Manifest:
-    """Copy `plans` into the store, and give the manifest that lists them."""
-    earlier = _earlier_plans(folder, manifest)
-    names, files = {}, dict(manifest.array_files)
-    for key, plan in sorted({**plans, **earlier}.items()):
-        names[key] = name = f"index/{key}-{plan.checksum:08x}.bin"
-        files[name] = {"bytes": plan.file.size, **plan.contents}
-        if key not in earlier:
-            _copy(plan, folder / name)
-    return dataclasses.replace(manifest, plans=names, array_files=files)
+    """Copy `plans` into the store, and give a new `manifest` that lists them."""
+    return _with_copies(folder, _listing(manifest, _earlier_plans(folder, manifest)), plans)
+
+
+def add_plans(folder: Location, manifest: Manifest, plans: Mapping[str, Arrays]) -> None:
+    """To a finished store, whose `manifest` this is."""
+    if plans.keys() - manifest.plans.keys():
+        write_manifest(folder, _with_copies(folder, manifest, plans))

@@ -148,4 +148,9 @@ def open_store(folder: Location, manifest: Manifest, scanner: Scanner) -> tuple[
         except StorageError as error:
             if not is_refusal(error):  # A policy may let us get objects, and not list them.
                 raise
+    return store_scanner(folder, manifest)
+
+
+def store_scanner(folder: Location, manifest: Manifest) -> tuple[Scanner, Listing]:
+    """For a store from version 2 on, of which no file is scanned."""
     return _StoreScanner(manifest), Listing(folder, [], np.zeros((0, 3), np.int64))
