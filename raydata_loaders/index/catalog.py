@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from raydata_loaders.arrays import bounds
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import StorageError
 from raydata_loaders.files.disk import could_hold
@@ -29,6 +30,7 @@ from raydata_loaders.options import Limits
 from raydata_loaders.pickling import WithoutCaches
 from raydata_loaders.plan.layout import Layout, layout_of
 from raydata_loaders.plan.sketch import FLOATS
+from raydata_loaders.plan.sorting import parts
 
 
 @dataclass(frozen=True)
@@ -196,6 +198,15 @@ class Catalog(WithoutCaches):
         if ids is None:
             return np.asarray(values) if self.layout is None else values[self.slots(np.arange(len(values)))]
         return values[self.slots(np.asarray(ids))]
+
+    def sum_by_file(self, name: str) -> np.ndarray:
+        """Of a light column of integers, by parts: `[files]` int64."""
+        starts = np.asarray(self.index.starts)
+        before = np.zeros(len(starts), np.int64)
+        for part in parts(self.index.num_samples):
+            sums = bounds(self.light(name, np.arange(part.start, part.stop)))
+            before += sums[starts.clip(part.start, part.stop) - part.start]
+        return np.diff(before)
 
     def payloads(self, ids: np.ndarray) -> tuple[Catalog, np.ndarray]:
         """The catalog that has the payloads of these samples, and their ids there."""

@@ -14,7 +14,7 @@ import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
 from raydata_loaders import user_code
-from raydata_loaders.arrays import Column, Ragged, bounds
+from raydata_loaders.arrays import Column, Ragged
 from raydata_loaders.columns.vocab import vocab_from
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData, LoaderError
@@ -306,7 +306,7 @@ class AudioReader(Reader):
 
     def storage(self) -> Storage:
         index, sound = self.catalog.index, self._shaping.needs_sound
-        frames = np.diff(bounds(self.catalog.light("frames"))[index.starts])
+        frames = self.catalog.sum_by_file("frames")
         sizes = 4 * frames * (self.features.hop if sound else self.meta.n_mels)
         tables, names = {**index.tables, "speakers": list(self._speakers.names)}, self._speakers.names
         tables["nested speakers"] = self._speakers.nested

@@ -309,8 +309,7 @@ class TableReader(Reader):
         forms = [index.form(name) for name in self._stored_names() if name not in light]
         sizes = np.diff(index.starts) * sum(form.item_bytes for form in forms if not form.ragged)
         for field in filter(lambda field: field.ragged, self._schema.fields):
-            ends = np.concatenate([[0], np.cumsum(self._lengths(field, None), dtype=np.int64)])
-            sizes += np.diff(ends[index.starts]) * index.form(field.key).item_bytes
+            sizes += self.catalog.sum_by_file(f"{field.key}/length") * index.form(field.key).item_bytes
         if self._record is None:
             return Storage(sizes, index.tables)
         return Storage(sizes, {**index.tables, "columns": self._choice.named, **self.tables()}, self._schema.layout)

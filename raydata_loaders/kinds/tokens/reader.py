@@ -188,9 +188,7 @@ class TokenReader(Reader):
         return int(8 * len(self._columns) * self.catalog.summary(_LENGTH).mean)
 
     def storage(self) -> Storage:
-        starts = self.catalog.index.starts
-        tokens, used = np.zeros(len(starts) - 1, np.int64), np.diff(starts) > 0
-        tokens[used] = np.add.reduceat(self.catalog.light(_LENGTH), starts[:-1][used], dtype=np.int64)
+        tokens = self.catalog.sum_by_file(_LENGTH)
         key = [self.catalog.about.contents if self.meta.indexed else None, self.meta.masked, VERSION]
         return Storage(tokens * (self.dtype.itemsize + self.meta.masked), key=key)
 
