@@ -29,7 +29,6 @@ from raydata_loaders.runtime.ray.cluster import connect
 
 _IN_A_FILE = 500_000
 _WARM_UP = 1000  # documents of the store that the workers serve first
-_BILLION = 10**9
 _SHARDS_OF_A_BILLION = 32_000  # of 64 MB, for documents of 1,000 tokens
 _SHARD_ENTRY_BYTES = 100  # in the manifest
 
@@ -145,10 +144,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             for name, count in cases:
                 size = sum(path.stat().st_size for path in (bucket / f"{CASES[name][0]}-{count}").glob("index/*"))
                 megabytes, seconds = figures[engine][f"{name}, {count:,}"].values()
+                is_largest = count == max(KINDS[CASES[name][0]].sizes)
                 print(
                     f"{engine:<7}{name:<16}{count:>11,}  {megabytes:5.2f} of {size / 1e6:5.0f} MB of index, "
-                    f"{megabytes * 1e6 / count:.2f} bytes a document, first batch after {seconds:.2f} s; "
-                    f"for {_BILLION:,} at most {_for_a_billion(megabytes):.0f} MB",
+                    f"{megabytes * 1e6 / count:.2f} bytes a document, first batch after {seconds:.2f} s"
+                    + f"; for a billion at most {_for_a_billion(megabytes):.0f} MB"
+                    * is_largest,
                     flush=True,
                 )
     return figures
