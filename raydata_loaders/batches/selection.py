@@ -177,7 +177,17 @@ class Selection:
         for start in range(0, total, size):
             yield np.arange(start, min(start + size, total)) if ids is None else ids[start : start + size]
 
-    def _part(self, note: dict[str, Any], by: By, build: Callable[[], np.ndarray]) -> Selection:
+    def _where(self, keeps: Callable[[np.ndarray], np.ndarray], size: int = CHUNK) -> Chunked:
+        """The ids for which `keeps` holds. Until they are written, they take a bit of memory for each sample."""
+        marks = [np.packbits(keeps(ids)) for ids in self.chunks(size)]
+
+        def chunks() -> Iterator[np.ndarray]:
+            for ids, bits in zip(self.chunks(size), marks, strict=True):
+                yield ids[np.unpackbits(bits, count=len(ids)).view(bool)]
+
+        return Chunked("int64", (sum(np.count_nonzero(np.unpackbits(bits)) for bits in marks),), chunks)
+
+    def _part(self, note: dict[str, Any], by: By, build: Callable[[], np.ndarray | Chunked]) -> Selection:
         key = [note, by.key] if isinstance(by, ByColumn) else note
         subset = self.cached("split", key, lambda: {"ids": build()}, portable=not isinstance(by, ByColumn))
         return replace(self, subset=subset, splits=(*self.splits, note))
@@ -198,13 +208,13 @@ class Selection:
         unit = f"values of {by}" if isinstance(by, ByColumn) else f"{by or 'sample'}s"
         counts = split.share_out(sizes, len(self) if groups is None else len(groups), unit)
 
-        def build(part: int) -> np.ndarray:
+        def build(part: int) -> np.ndarray | Chunked:
             places, all_ids = split.members(counts, part, seed), self.ids()
             if groups is None:
                 return places if all_ids is None else all_ids[places]
             own = np.zeros(len(groups), bool)
             own[places] = True
-            return np.concatenate([ids[own[groups.searchsorted(groups_of(ids))]] for ids in self.chunks()])
+            return self._where(lambda ids: own[groups.searchsorted(groups_of(ids))])
 
         return [
             self._part({"counts": counts, "part": part, **noted(by), "seed": seed}, by, functools.partial(build, part))
@@ -214,15 +224,17 @@ class Selection:
     def _split_by_name(self, shares: list[float], by: By, seed: int) -> list[Selection]:
         names_of = by.names if isinstance(by, ByColumn) else functools.partial(self.reader.names, by)
 
-        def build(part: int) -> np.ndarray:
-            named = ((ids, names_of(ids)) for ids in self.chunks(CHUNK if isinstance(by, ByColumn) else _NAMED))
-            found = [ids[split.parts_by_name(names, shares, seed, len(self.splits)) == part] for ids, names in named]
-            if not any(map(len, found)):
+        def build(part: int) -> Chunked:
+            found = self._where(
+                lambda ids: split.parts_by_name(names_of(ids), shares, seed, len(self.splits)) == part,
+                CHUNK if isinstance(by, ByColumn) else _NAMED,
+            )
+            if not found.shape[0]:
                 raise LoaderError(
                     f"By chance, a stable split into {shares} gives part {part} no {by or 'sample'}. Before any "
                     "training on it, pass another seed= or a larger share, or stable=False for exact sizes."
                 )
-            return np.concatenate(found)
+            return found
 
         note = {"sizes": shares, **noted(by), "seed": seed, "stable": True}
         return [self._part({**note, "part": part}, by, functools.partial(build, part)) for part in range(len(shares))]
