@@ -57,18 +57,21 @@ class Kind(NamedTuple):
     load: Callable[..., rl.Loader]
     options: dict[str, Any]
     sizes: tuple[int, int]
+    shuffle: bool = False
 
 
+_ROWS = {"seq_len": 16, "batch_size": 32, "dtype": "uint16", "eos": 0}
 KINDS = {
-    "tokens": Kind(
-        _tokens,
-        rl.token_loader,
-        {"seq_len": 16, "batch_size": 32, "dtype": "uint16", "eos": 0},
-        (5_000_000, 50_000_000),
-    ),
+    "tokens": Kind(_tokens, rl.token_loader, _ROWS, (5_000_000, 50_000_000)),
+    "shuffled": Kind(_tokens, rl.token_loader, _ROWS, (500_000, 5_000_000), shuffle=True),
     "sentences": Kind(_sentences, rl.sentence_loader, {"max_tokens": 512}, (500_000, 5_000_000)),
 }
-CASES = {"best-fit tokens": ("tokens", False), "with a split": ("tokens", True), "sentences": ("sentences", False)}
+CASES = {
+    "best-fit tokens": ("tokens", False),
+    "with a split": ("tokens", True),
+    "laid out, split": ("shuffled", True),
+    "sentences": ("sentences", False),
+}
 
 
 def _load(kind: str, path: Any, split: bool, **options: Any) -> rl.Loader:
@@ -83,10 +86,10 @@ def prepare(kind: str, count: int, out: str) -> dict[str, Any]:
         KINDS[kind].fill(raw, count)
         began = time.perf_counter()
         loader = _load(kind, raw, False, engine="inline", cache_dir=Path(folder, "cache"))
-        if kind == "tokens":
+        if (kind, True) in CASES.values():
             loader.split([0.99, 0.01])  # The store carries its plans too.
         planned = time.perf_counter()
-        rl.prepare(loader, out, shard_bytes=16 << 20)
+        rl.prepare(loader, out, shuffle=KINDS[kind].shuffle, shard_bytes=16 << 20)
     return {"scan and plans s": planned - began, "prepare s": time.perf_counter() - planned}
 
 

@@ -78,12 +78,15 @@ def most(loader):
     ],
     ids=["tokens", "split", "laid-out split", "sentences", "table", "laid-out buckets"],
 )
-def test_a_first_batch_takes_under_two_bytes_of_index_a_document(bucket, tmp_path, make, load, choose, shuffle):
+def test_a_first_batch_takes_under_two_bytes_of_index_a_document(
+    bucket, tmp_path, monkeypatch, make, load, choose, shuffle
+):
     wanted = choose(loader := load(make(tmp_path))).batch(0)
     rl.prepare(loader, store := tmp_path / "store", shuffle=shuffle)
     bucket.upload(store, tmp_path.name)
     assert sum(bucket.keys(f"{tmp_path.name}/index/").values()) > 20 * DOCUMENTS
     if shuffle:  # It has an order of its own, which a loader that builds its plans itself must find too.
+        monkeypatch.setattr(array_file, "_WHOLE_BYTES", 0)  # At this size, its plans would be fetched whole.
         write_manifest(resolve(store), dataclasses.replace(read_manifest(resolve(store)), plans={}))
         wanted = choose(load(store)).batch(0)
     batch, fetched = first_batch(bucket, lambda path: choose(load(path)), tmp_path.name)
