@@ -39,7 +39,9 @@ def widen_tensor(values: torch.Tensor, coding: Coding) -> torch.Tensor:
     bits = ((values[:, :, None] >> shifts) & 1).flatten(1)[:, : math.prod(coding.shape)]
     if coding.codec == "positions":
         places = torch.arange(bits.shape[1], dtype=dtype, device=values.device)
-        return places - (bits * places).cummax(1).values
+        starts = bits * places
+        starts = starts.cpu() if starts.is_mps else starts  # MPS has no cummax up to torch 2.7.
+        return places - starts.cummax(1).values.to(values.device)
     if coding.codec == "bits":
         return bits.to(dtype, memory_format=torch.contiguous_format, copy=True).reshape(-1, *coding.shape)
     whole = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
