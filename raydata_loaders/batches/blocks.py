@@ -109,6 +109,8 @@ class Block:
         if self.drafts:
             batches = (batch for draft in self.drafts for batch in draft.batches())
             return np.array([batch.own_rows().marks.valid.sum() for batch in batches])
+        if len(self.stacks) == 1:
+            return self.stacks[0].count_valid()
         counts = np.empty(len(self), np.int64)
         counts[np.argsort(self.order, kind="stable")] = np.concatenate([stack.count_valid() for stack in self.stacks])
         return counts

@@ -112,10 +112,25 @@ def _node() -> str:
     return ray.get_runtime_context().get_node_id()
 
 
+def _run_small(task: Task, shared: Any) -> Any:
+    """A result with no large array comes as its pickle. Ray's own way with objects would cost several times as much."""
+
+    def refuse_if_large(buffer: pickle.PickleBuffer) -> bool:
+        if memoryview(buffer).nbytes >= _SMALLEST_BYTES:
+            raise pickle.PicklingError
+        return True
+
+    result = task(shared)
+    try:
+        return pickle.dumps(result, protocol=5, buffer_callback=refuse_if_large)
+    except Exception:  # Or it has an object that only cloudpickle can carry.
+        return result
+
+
 def _run_into(ticket: Ticket, node: str, in_place: bool, task: Task, shared: Any) -> Any:
     """`in_place`, the task makes its large arrays in the segment. Else those of its result are copied there."""
     if node != _node():
-        return task(shared)
+        return _run_small(task, shared)
     filling = _Filling(ticket)
     with buffers.taken_from(filling.take if in_place else None):
         packed = filling.pack(task(shared))
@@ -131,6 +146,7 @@ class LendingWorkers(RayWorkers):
         self._lent: dict[Try, Segment] = {}
         self._returned: list[Segment] = []
         self._in_place = True
+        self._small = False  # the last result
         self._short = False  # the last task
         self._grace_ends: float | None = None
 
@@ -147,9 +163,11 @@ class LendingWorkers(RayWorkers):
         return None
 
     def submit(self, task: Task, urgent: bool = False) -> Try:
+        partial = Plain if isinstance(task, Plain) else functools.partial
+        if self._small:
+            return super().submit(partial(_run_small, task), urgent)
         if (segment := self._segment()) is None:
             return super().submit(task, urgent)
-        partial = Plain if isinstance(task, Plain) else functools.partial
         handle = super().submit(partial(_run_into, segment.ticket, self._node, self._in_place, task), urgent)
         self._lent[handle] = segment
         return handle
@@ -159,9 +177,12 @@ class LendingWorkers(RayWorkers):
         result, seconds = super().result(handle)
         self._short = seconds < _SHORT_SECONDS
         self._grace_ends = None
+        is_parcel = isinstance(result, _Parcel)
+        self._small = not result.parts if is_parcel else isinstance(result, bytes)
+        if isinstance(result, bytes):
+            result = pickle.loads(result)
         if segment is None:
             return result, seconds
-        is_parcel = isinstance(result, _Parcel)
         if not (is_parcel and result.kept):
             self._returned = [*self._returned, segment][-_MOST_SPARE:]
         return self._unpack(result, segment) if is_parcel else result, seconds
