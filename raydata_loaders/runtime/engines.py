@@ -26,7 +26,7 @@ class Inline:
     def outdated(self) -> bool:
         return False
 
-    def reserve(self, share: float) -> None:
+    def reserve(self, share: float, at_once: float) -> None:
         pass
 
     def submit(self, task: Task, urgent: bool = False) -> Task:

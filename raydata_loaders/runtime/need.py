@@ -79,7 +79,7 @@ class Need:
         elif waited > _WAIT_SHARE * seconds and self._span.steps:
             # Until the span ends, each wait doubles the tasks, as far as the pace so far calls for.
             batch_seconds = self._batch_seconds() or seconds / len(block)
-            self._urged = min(2 * self._tasks(), batch_seconds / (self._span.pace + 1e-9))
+            self._urged = min(max(1, 2 * self.tasks()), batch_seconds / (self._span.pace + 1e-9))
 
     def _end_span(self) -> None:
         self._spans.append(self._span)
@@ -91,8 +91,9 @@ class Need:
     def _batch_seconds(self) -> float:
         return self._seconds / self._batches if self._batches else 0.0
 
-    def _tasks(self) -> float:
-        return max(self._urged, self._batch_seconds() / (self._pace + 1e-9), 1 / _HEADROOM)
+    def tasks(self) -> float:
+        """How many must run at once, on average."""
+        return max(self._urged, self._batch_seconds() / (self._pace + 1e-9))
 
     def cpus(self) -> float | None:
         """What those tasks reserve, or use if that is more. None until there is enough to tell."""
@@ -101,6 +102,7 @@ class Need:
 
     def narrow(self, room: Room, prefetch: int) -> Room:
         """Of what the cluster has `room` for, what this trainer takes. It may ask for more CPUs than there are."""
-        at_once = min(_HEADROOM * self._tasks(), room.tasks)
-        self._ahead = min(max(at_once * (1 + prefetch), at_once + self._burst, self._ahead), room.tasks)
+        at_once = min(max(1, _HEADROOM * self.tasks()), room.tasks)
+        ahead = max(at_once * (1 + prefetch), at_once + self._burst)
+        self._ahead = max(min(ahead, room.tasks), self._ahead)
         return Room(max(room.parallel, math.ceil(at_once)), math.ceil(self._ahead), room.size)

@@ -79,8 +79,8 @@ class Workers(Protocol):
     def outdated(self) -> bool:
         """Whether the shared value has changed since the tasks got their copy."""
 
-    def reserve(self, share: float) -> None:
-        """From now on a task needs this share of a CPU, as it waits for the network in the rest of its time."""
+    def reserve(self, share: float, at_once: float) -> None:
+        """From now on so many tasks run `at_once`. Each needs a `share` of a CPU, and else waits for the network."""
 
     def submit(self, task: Task, urgent: bool = False) -> Any:
         """An `urgent` task does not queue behind others."""

@@ -123,7 +123,7 @@ class Stream:
         self._pacer.measure(block)
         task_cpus = self._pacer.cpu_share if self._task_cpus is None else self._task_cpus
         tally.need.add_block(block, time.perf_counter() - began, task_cpus, self._stage_cpus)
-        self._workers.reserve(self._pacer.cpu_share)
+        self._workers.reserve(self._pacer.cpu_share, tally.need.tasks())
         self._pool.top_up()
         self._blocks_taken += 1
         waited = time.perf_counter() - began

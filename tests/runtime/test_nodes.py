@@ -71,6 +71,19 @@ def test_large_rows_reach_a_trainer_from_its_own_node_and_from_others(cluster, t
         assert all(np.array_equal(batch["x"].add_(1), rows[batch["id"]] + 1) for batch in batches)
 
 
+def test_tasks_gather_on_one_node_while_the_need_is_small_and_spread_once_it_is_large(cluster):
+    workers = RayWorkers(None, {"num_cpus": 0.1, "resources": {"data": 0.01}}, ranks=1, prefetch=2)
+
+    def nodes_used(at_once):
+        workers.room()
+        workers.reserve(1, at_once)
+        where = (workers.submit(lambda _: ray.get_runtime_context().get_node_id()) for _ in range(12))
+        return {workers.result(handle)[0] for handle in where}
+
+    processes.until(lambda: len(nodes_used(1)) == 1, 30)  # Ray's view of the nodes lags behind the test before.
+    assert len(nodes_used(30)) == 2
+
+
 def test_keys_from_the_environment_reach_other_nodes_and_no_pickle_state_checkpoint_or_log(
     cluster, tmp_path, monkeypatch, capfd
 ):

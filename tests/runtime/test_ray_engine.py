@@ -50,7 +50,7 @@ def small_tasks(monkeypatch):
 @pytest.fixture
 def greedy(monkeypatch):
     """As for a trainer that needs all of the cluster."""
-    monkeypatch.setattr(Need, "_tasks", lambda self: 1e6)
+    monkeypatch.setattr(Need, "tasks", lambda self: 1e6)
 
 
 def slowed(loader):

@@ -15,6 +15,7 @@ from raydata_loaders.runtime.ray import cluster, nodes
 
 _LOOK_SECONDS = 2
 _LOOKS_A_SECOND = 8  # by all ranks together, so that the head's work does not grow with them
+_FULL_SHARE = 0.8
 _STARVED_SECONDS = 6
 _REMIND_SECONDS = 60
 _HELD = (
@@ -31,7 +32,7 @@ _BUSY = (
 )
 
 
-@ray.remote(enable_task_events=False, scheduling_strategy="DEFAULT")
+@ray.remote(enable_task_events=False)
 def _wait_for_cpu() -> None:
     pass
 
@@ -54,6 +55,8 @@ class Capacity:
         self._starved = False
         self.nodes = 1
         self.share = 1.0  # of a CPU for each task, unless the user has said how many
+        self.at_once = math.inf  # the tasks that this rank needs to run
+        self._cpus = 0.0  # of the cluster
         # An actor may be just ending, so those count only once a task has waited.
         if (shortage := nodes.shortage(self.remote_args(False), by_actors_too=False)) and shortage.only_of_cpus:
             self._fall_back(self._cause(shortage))
@@ -62,7 +65,14 @@ class Capacity:
         return self._args.get("num_cpus", self.share)
 
     def remote_args(self, urgent: bool) -> dict[str, Any]:
-        return {**self._args, "num_cpus": 0 if urgent or self._starved else self._asked()}
+        """Either strategy keeps tasks out of the trainer's placement group.
+
+        The default fills few nodes, so that an autoscaler can remove the others. But among full nodes it sends requests
+        back and forth, and tasks that reserve no CPU would all run on one.
+        """
+        cpus = 0 if urgent or self._starved else self._asked()
+        spare_nodes = cpus > 0 and cpus * self.at_once * self._ranks < _FULL_SHARE * self._cpus
+        return {**self._args, "num_cpus": cpus, "scheduling_strategy": "DEFAULT" if spare_nodes else "SPREAD"}
 
     def room(self) -> Room:
         """One rank's share of the cluster's CPUs, and of a third of a node's object store."""

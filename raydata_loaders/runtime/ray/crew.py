@@ -19,7 +19,7 @@ from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Crash
 from raydata_loaders.runtime.ray import nodes
 from raydata_loaders.runtime.ray.actor import ModelStage
-from raydata_loaders.runtime.ray.task import OPTIONS, explained
+from raydata_loaders.runtime.ray.task import explained
 
 DEPTH = 2  # An actor's next block travels to it while it works on one.
 _MOST_FAILED_STARTS = 3  # in a row, for each actor
@@ -27,6 +27,8 @@ _HUNG_FACTOR = 10
 # Ray does not tell an actor that waits for resources from one whose process is slow to start.
 _STARVED_SECONDS = 12
 _STARVED_SECONDS_IF_FREE = 60
+# Actors fill few nodes, and their calls cost the head node nothing.
+_USUAL = {"scheduling_strategy": "DEFAULT", "enable_task_events": False}
 # The loader does the retries. Calls take turns, since a process has one set of random generators.
 _FIXED = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1, "name": None, "lifetime": None}
 
@@ -85,7 +87,7 @@ class Crew:
 
     def add(self, reserves_cpus: bool) -> None:
         cpus = self._actors.cpus if reserves_cpus else 0
-        options = {**OPTIONS, **self._actors.remote_args, "num_cpus": cpus, **_FIXED}
+        options = {**_USUAL, **self._actors.remote_args, "num_cpus": cpus, **_FIXED}
         try:
             patience = _STARVED_SECONDS if nodes.held(nodes.demand(options)) else _STARVED_SECONDS_IF_FREE
             hand = Hand(_model_stage.options(**options).remote(), reserves_cpus, patience)

@@ -19,9 +19,6 @@ from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Crash
 from raydata_loaders.runtime.ray import sending
 
-# An event for each task would be work for the head node. Naming a strategy keeps tasks out of the trainer's placement
-# group, and this one fills few nodes, so that an autoscaler can remove the others.
-OPTIONS = {"enable_task_events": False, "scheduling_strategy": "DEFAULT"}
 _IMPORT_SECONDS = 0.1
 _KEPT = 4
 _OUTAGE_SECONDS = 6  # The pool waits for the rest: it can tell the user, and takes no task for hung meanwhile.
@@ -63,7 +60,7 @@ def _interruptible_outside_imports() -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def load_data(key: bytes, pickled: np.ndarray | bytes, task: bytes, *more: Any) -> tuple[Any, float]:
+def load_data(key: bytes, pickled: np.ndarray | bytes, task: bytes, *more: Any) -> list[Any]:
     """The task's result or `Failure`, and its seconds. Ray's dashboard shows this function's name."""
     began = time.perf_counter()
     try:
@@ -72,7 +69,7 @@ def load_data(key: bytes, pickled: np.ndarray | bytes, task: bytes, *more: Any) 
             result = pickle.loads(task)(shared, *more)
     except Exception as error:
         result = Failure(error)
-    return result, time.perf_counter() - began
+    return [result, time.perf_counter() - began]  # Ray would pickle a tuple, even of bytes and a number.
 
 
 def explained(error: RayError) -> Exception:

@@ -16,9 +16,10 @@ from raydata_loaders.runtime.pool import Crash, Plain, Room, Stall, Task
 from raydata_loaders.runtime.ray import cluster
 from raydata_loaders.runtime.ray.capacity import Capacity
 from raydata_loaders.runtime.ray.shipping import Shipment
-from raydata_loaders.runtime.ray.task import OPTIONS, explained, load_data
+from raydata_loaders.runtime.ray.task import explained, load_data
 
-_load_data = ray.remote(max_retries=0, **OPTIONS)(load_data)  # The pool retries.
+# The pool retries. An event for each task would be work for the head node.
+_load_data = ray.remote(max_retries=0, enable_task_events=False)(load_data)
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class RayWorkers:
         self._ranks = 1 if cluster.embedded() else ranks
         self._shipment = Shipment(shared, self._ranks)
         self._capacity = Capacity(remote_args, self._ranks, prefetch)
-        self._remotes: dict[tuple[float, int], Any] = {}
+        self._remotes: dict[tuple[float, str, int], Any] = {}
 
     def room(self) -> Room:
         return self._capacity.room()
@@ -43,17 +44,16 @@ class RayWorkers:
     def outdated(self) -> bool:
         return self._shipment.outdated()
 
-    def reserve(self, share: float) -> None:
+    def reserve(self, share: float, at_once: float) -> None:
         self._capacity.share = share
+        self._capacity.at_once = at_once
 
     def _remote(self, urgent: bool, num_returns: int) -> Any:
         """Ray checks options slowly, so each set of them is kept."""
         args = self._capacity.remote_args(urgent)
-        key = args["num_cpus"], num_returns
+        key = args["num_cpus"], args["scheduling_strategy"], num_returns
         if key not in self._remotes:
-            # Tasks that reserve no CPU never fill a node, and would all run on one.
-            spread = {} if args["num_cpus"] else {"scheduling_strategy": "SPREAD"}
-            self._remotes[key] = _load_data.options(**args, **spread, num_returns=num_returns)
+            self._remotes[key] = _load_data.options(**args, num_returns=num_returns)
         return self._remotes[key]
 
     def _start(self, task: Task, urgent: bool, *awaited: Any, num_returns: int = 1) -> Any:
