@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks import (
     chats,
     choosing,
+    cluster,
     endurance,
     gpu,
     growth,
@@ -30,6 +31,7 @@ SUITES = {
     "speed": speed.run,
     "scale": scale.run,
     "endurance": endurance.run,
+    "cluster": cluster.run,
     "release": release.run,
     "storage": storage.run,
     "layout": layout.run,
