@@ -18,6 +18,12 @@ docker:
   head_image: rayproject/ray:2.61.0-py311-cpu
   container_name: ray
   pull_before_run: true
+  run_options:
+    # Tasks fill one node before the next, so that the others fall idle and are removed.
+    - --env=RAY_scheduler_spread_threshold=1
+    - --env=RAY_scheduler_top_k_fraction=0
+    # A node that offers no CPUs, as a trainer's, would move blocks with only two threads.
+    - --env=RAY_object_manager_rpc_threads_num=8
 
 head_node_type: head
 
@@ -72,8 +78,8 @@ setup_commands:
 
 head_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --head --port=6379 --object-manager-port=8076 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - ulimit -n 65536; ray start --head --port=6379 --object-manager-port=8076 --metrics-export-port=8080 --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076 --metrics-export-port=8080

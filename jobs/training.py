@@ -93,7 +93,7 @@ def loading(loader: rl.Loader) -> str:
         return "loading: too few steps to tell"
     return (
         f"loading: waited {stats['wait_share']:.1%} of the time; a batch takes {stats['cpu_seconds_per_batch']:.2g} "
-        f"CPU seconds, so {stats['cpus_needed']:.2g} CPUs keep all workers fed"
+        f"CPU seconds, and {stats['cpus_needed']:.2g} CPUs keep all workers fed"
     )
 
 

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import zipfile
 from importlib.metadata import version
+from pathlib import Path
 
 import yaml
 
@@ -33,6 +34,20 @@ def test_cluster_yaml_passes_rays_schema_and_keeps_preprocessing_on_the_cpu_node
     assert nodes["training"]["resources"]["GPU"]
     assert 0 < nodes["preprocessing"]["min_workers"] < nodes["preprocessing"]["max_workers"]
     assert '".[all]"' in config["setup_commands"][-1]
+
+
+def test_every_node_of_both_examples_has_the_settings_that_the_manual_gives_and_ray_knows_them():
+    import ray
+
+    manual = dict(re.findall(r"(RAY_[a-z_]+)=(\d+)", (ROOT / "docs/clusters.md").read_text()))
+    raylet = (Path(ray.__file__).parent / "core/src/ray/raylet/raylet").read_bytes()
+    assert len(manual) == 3 and all(name.encode() in raylet for name in manual)
+    config = aws_cluster()
+    assert config["docker"]["run_options"] == [f"--env={name}={value}" for name, value in manual.items()]
+    assert all("--metrics-export-port=8080" in config[f"{node}_start_ray_commands"][-1] for node in ("head", "worker"))
+    cluster = yaml.safe_load(blocks(PAGE, "yaml")[0])["spec"]["rayClusterSpec"]
+    for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
+        assert {each["name"]: each["value"] for each in group["template"]["spec"]["containers"][0]["env"]} == manual
 
 
 def test_ray_up_sends_what_pip_needs_and_not_the_checkout():
