@@ -22,6 +22,8 @@ docker:
     # Tasks fill one node before the next, so that the others fall idle and are removed.
     - --env=RAY_scheduler_spread_threshold=1
     - --env=RAY_scheduler_top_k_fraction=0
+    # Or each rank would tell the head of every task that it submits.
+    - --env=RAY_enable_timeline=0
     # A node that offers no CPUs, as a trainer's, would move blocks with only two threads.
     - --env=RAY_object_manager_rpc_threads_num=8
 

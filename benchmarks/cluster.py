@@ -182,7 +182,8 @@ def _head_counts() -> collections.Counter[str]:
 
 def head_node(folder: str, seconds: float) -> dict[str, Any]:
     """The GCS under 64 ranks, which are threads. A batch takes 0.3 s, so each step of a rank is a task."""
-    os.environ.update(RAY_event_stats_print_interval_ms="500")
+    # The timeline is off as in the cloud examples, unless the caller's environment turns it on.
+    os.environ.update({"RAY_event_stats_print_interval_ms": "500", "RAY_enable_timeline": "0"} | os.environ)
     found, world_size = {}, 64
     with _nodes(2, 8), ThreadPoolExecutor(world_size) as threads:
         loaders = [_loader(folder, _BATCH_SECONDS) for _ in range(world_size)]

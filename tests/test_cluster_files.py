@@ -41,7 +41,7 @@ def test_every_node_of_both_examples_has_the_settings_that_the_manual_gives_and_
 
     manual = dict(re.findall(r"(RAY_[a-z_]+)=(\d+)", (ROOT / "docs/clusters.md").read_text()))
     raylet = (Path(ray.__file__).parent / "core/src/ray/raylet/raylet").read_bytes()
-    assert len(manual) == 3 and all(name.encode() in raylet for name in manual)
+    assert len(manual) == 4 and all(name.encode() in raylet for name in manual)
     config = aws_cluster()
     assert config["docker"]["run_options"] == [f"--env={name}={value}" for name, value in manual.items()]
     assert all("--metrics-export-port=8080" in config[f"{node}_start_ray_commands"][-1] for node in ("head", "worker"))

@@ -28,6 +28,7 @@ from raydata_loaders.runtime.ray import internals
 
 _EMBEDDED = {
     "RAY_task_events_max_num_task_in_gcs": "1000",  # The default keeps some 400 MB for a dashboard.
+    "RAY_enable_timeline": "0",  # It notes each submission of a task.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's name for "listen on loopback only"
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
