@@ -25,7 +25,7 @@ from benchmarks.storage_peers import BATCH, ROW_BYTES
 _ROWS = 1 << 18  # 1.1 GB
 _DOCUMENTS = 100_000
 _SENTENCES = 300_000
-_UNSTAGED = {"staged_bytes": 1}  # as for data that is larger than a node's disk
+_UNSTAGED = {"staged_bytes": 16 << 20}  # room for the pages of an index, and for none of the data
 _UNTIMED_SECONDS = 2  # after the first batch
 
 _LOADERS: dict[str, Callable[..., rl.Loader]] = {
@@ -140,7 +140,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     rates = {label: statistics.median(run["rate"] for run in each) for label, each in runs.items() if "rate" in each[0]}
     peer = max((value for label, value in rates.items() if "LitData" in label), default=None)
     for label, (first, *_) in runs.items():
-        figures = [f"{name} {value:,.3g}" for name, value in first.items() if name != "memory"]
+        figures = [f"{name} {round(value, 2):,}" for name, value in first.items() if name != "memory"]
         if label in rates:
             figures = [f"{rates[label]:,.0f} rows of {ROW_BYTES} bytes a second"]
             figures += [f"{rates[label] / peer:.2f} of LitData's best"] if peer else []
