@@ -134,8 +134,9 @@ def _listed(batches: Any, shuffle: Mapping[str, Any], fill: Callable[[Any, _Tabl
         note = fill(batches, tables) | {"listed": f"{tables.checksum:08x}"}
         return {**tables.arrays(), "note": np.frombuffer(json.dumps(note).encode(), np.uint8)}
 
+    depends_on = [shuffle["seed"], shuffle["batching"], batches.options.bucket_ties]
     with contextlib.ExitStack() as files:
-        cached = batches.selection.cached("layout", [shuffle["seed"], shuffle["batching"]], build)
+        cached = batches.selection.cached("layout", depends_on, build)
     return Arrangement({**shuffle, **json.loads(cached.open()["note"][:].tobytes())}, cached)
 
 

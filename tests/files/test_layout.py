@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 import torch
 
@@ -112,6 +113,17 @@ def test_the_parts_of_a_split_have_the_samples_of_the_raw_parts(case, shares, tm
         if case == "best_fit":
             assert part.num_samples <= 1.04 * expected.num_samples
             assert all(part.stats()[name] == expected.stats()[name] for name in ("tokens", "documents", "counts"))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_choice_has_the_samples_of_the_raw_choice_and_resampling_its_stream(case, tmp_path):
+    raw, store = laid_out(case, tmp_path)
+    for choose in (lambda it: it.select([3, 5, 700], invert=True), lambda it: it.filter(pc.field("id") < 300)):
+        chosen = choose(store)
+        assert samples(chosen) == samples(choose(raw))
+        assert_stream(run_ranks(chosen, 2, run_ranks(chosen, 3)[1][0])[0], list(chosen)[3:])
+    if case not in ("buckets", "budget"):
+        assert_same(*(itertools.islice(it.resample("file"), 5) for it in (store, raw)))
 
 
 def test_best_fit_rows_keep_their_documents_also_in_most_of_a_store(tmp_path, monkeypatch):
