@@ -145,10 +145,6 @@ class Batches(WithoutCaches, abc.ABC):
         """Its reader, if a stable split chose the samples by their rows in their files."""
         return None
 
-    def flat_lengths(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray | None:
-        """How many tokens each of these samples has, if a batch has them all end to end."""
-        return None
-
     def earlier_defaults(self, saved: Identity) -> str:
         """For a refused state: how to get the samples of a release that read the same files in another way."""
         return ""

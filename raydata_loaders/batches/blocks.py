@@ -24,6 +24,7 @@ class Stack:
 
     columns: dict[str, Column]
     sizes: np.ndarray
+    flat_lengths: np.ndarray | None = None  # each row's tokens, if a batch has all its rows end to end
 
     @classmethod
     def of(cls, batches: Sequence[Mapping[str, np.ndarray]]) -> Stack:
@@ -118,6 +119,16 @@ class Block:
     def arrays(self) -> Iterator[dict[str, np.ndarray]]:
         batches = [stack.arrays() for stack in self.stacks]
         return (next(batches[number]) for number in self.order.tolist())
+
+    def flat_lengths(self) -> Iterator[np.ndarray | None]:
+        """Those of each step."""
+        by_batch = [
+            itertools.repeat(None)
+            if stack.flat_lengths is None
+            else iter(np.split(stack.flat_lengths, bounds(stack.sizes)[1:-1]))
+            for stack in self.stacks
+        ]
+        return (next(by_batch[number]) for number in self.order.tolist())
 
     def with_drafts(self, drafts: list[BatchDraft]) -> Block:
         return replace(self, stacks=[], drafts=drafts)

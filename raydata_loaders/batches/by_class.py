@@ -241,9 +241,6 @@ class ByClass(Planned):
     def locate(self, sample: int, epoch: int) -> dict[str, Any]:
         return self.reading.locate(sample, epoch)
 
-    def flat_lengths(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray | None:
-        return self.reading.flat_lengths(ids, epochs)
-
     def skipped(self) -> Sequence[Skipped]:
         return self.reading.skipped()
 

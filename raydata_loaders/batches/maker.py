@@ -149,8 +149,7 @@ class BlockMaker(WithoutCaches):
             batches = list(block.arrays())
             sizes = [len(batch["id"]) for batch in batches]
             by_row = np.split(np.repeat(epochs, sizes) if passes is None else passes, bounds(sizes)[1:-1])
-            flat_lengths = map(self.batches.flat_lengths, (batch["id"] for batch in batches), by_row)
-            drafts = list(map(BatchDraft.of, batches, by_row, flat_lengths))
+            drafts = list(map(BatchDraft.of, batches, by_row, block.flat_lengths()))
         each = zip(epochs, steps.ks.tolist(), strict=True)
         pad_values = self.batches.options.pad_values
         return block.with_drafts(

@@ -347,7 +347,8 @@ class Mixture(Batches):
 def _labelled(stack: Stack, number: int, name: str) -> Stack:
     if "dataset" in stack.columns:
         raise LoaderError(f'mix: {name!r} has the key "dataset", which a mixture adds. Rename it with map_batches.')
-    return Stack({**stack.columns, "dataset": Column.of(np.full(stack.sizes.sum(), number))}, stack.sizes)
+    columns = {**stack.columns, "dataset": Column.of(np.full(stack.sizes.sum(), number))}
+    return Stack(columns, stack.sizes, stack.flat_lengths)
 
 
 def _padded_items(stack: Stack) -> int:

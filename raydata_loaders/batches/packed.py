@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.arrays import NO_LABEL, bounds, sum_by_row
+from raydata_loaders.arrays import NO_LABEL, bounds
 from raydata_loaders.batches import packed_rows
 from raydata_loaders.batches.planned import ReadAtOnce
 from raydata_loaders.batches.runs import LISTED_ORDER, Runs, StoredPacking
@@ -159,12 +159,6 @@ class Packed(ReadAtOnce):
         """These rows as one batch, even of a loader that flattens."""
         fill, rows = functools.partial(self.reader.tokens, gather, pieces), len(pieces.counts)
         return self.row_form(fill, pieces.counts, pieces.lengths, self.seq_len, np.array([rows]), np.ones(rows, bool))
-
-    def flat_lengths(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray | None:
-        if self.by_row:
-            return None
-        pieces = self.pieces(ids, epochs)
-        return sum_by_row(pieces.lengths, pieces.counts)
 
     def fingerprint(self) -> dict[str, Any]:
         about = self.catalog.about

@@ -102,4 +102,4 @@ def flattened(
         "max_length_q": longest,
         "max_length_k": longest,
     }
-    return Read(columns, bad, totals, totals)
+    return Read(columns, bad, totals, totals, flat_lengths=np.diff(row_edges))

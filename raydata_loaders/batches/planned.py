@@ -172,5 +172,6 @@ class ReadAtOnce(Planned):
         read.blank(sizes)
         for name, fill in self._other_padding().items():
             read.repad(name, fill)
-        block.stacks = [Stack({**read.columns, "id": Column.of(ids), "valid": Column.of(valid)}, sizes)]
+        columns = {**read.columns, "id": Column.of(ids), "valid": Column.of(valid)}
+        block.stacks = [Stack(columns, sizes, read.flat_lengths)]
         return block

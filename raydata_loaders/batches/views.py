@@ -49,6 +49,8 @@ def _unlabelled(columns: dict[str, Values], marks: Marks) -> dict[str, Values]:
     if "input_ids" not in columns or not isinstance(labels, np.ndarray) or labels.ndim != 2 or labels.dtype.kind != "i":
         return columns
     if marks.flat_lengths is None:
+        if len(labels) != len(marks.valid):
+            raise ValueError('cleared "valid" in a flat batch that its dataset has mapped. Clear it in that map')
         valid = marks.valid[:, None]
     elif labels.shape == (1, marks.flat_lengths.sum()):
         valid = marks.valid.repeat(marks.flat_lengths)

@@ -54,6 +54,7 @@ class Read:
     real: np.ndarray | int = 0  # for each batch, how many items are not padding
     padded: np.ndarray | int = 0  # and how many there are in all
     lengths: dict[str, np.ndarray] = field(default_factory=dict)  # of padded rows, if not those in `<key>_lengths`
+    flat_lengths: np.ndarray | None = None  # each row's tokens, if a batch has all its rows end to end
 
     def count_padding(self, lengths: np.ndarray, widths: np.ndarray | int, sizes: np.ndarray) -> None:
         self.real = self.real + np.add.reduceat(lengths.astype(np.int64), bounds(sizes)[:-1])

@@ -329,3 +329,19 @@ def test_without_packing_a_prompt_has_no_labels_and_is_never_cut():
     pairs = {"prompt": ["ab", "abcdefgh", "a"], "text": ["c", "i", "bc"]}
     batch = load(pairs, 5, prompt="prompt", packing="none", shuffle=False, on_error="skip").batch(0)
     assert batch["labels"].tolist() == [[-100, -100, 99, 256, -100], [-100, 98, 99, 256, -100]]
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_row_that_a_map_clears_in_a_flat_batch_loses_its_labels_and_no_other_does(mixed, corpus):
+    def clear_the_first(batch):
+        return {**batch, "valid": np.arange(len(batch["id"])) > 0}
+
+    flat = load(corpus, flatten=True, packing="concat")
+    loader = rl.mix({"only": flat}, {"only": 1}) if mixed else flat
+    for before, after in zip(list(loader), loader.map_batches(clear_the_first), strict=True):
+        length = flat.locate(int(before["id"][0]))["documents"][-1]["stop"]
+        before["labels"][0, :length] = -100
+        assert torch.equal(after["labels"], before["labels"])
+    if mixed:
+        with pytest.raises(rl.LoaderError, match="Clear it in that map"):
+            list(rl.mix({"only": flat.map_batches(lambda batch: batch)}, {"only": 1}).map_batches(clear_the_first))
