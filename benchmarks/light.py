@@ -61,7 +61,7 @@ def on_ray(scratch: str, cases: list[str], seconds: float) -> dict[str, Any]:
 
 def in_one_process(scratch: str, cases: list[str], seconds: float) -> dict[str, Any]:
     """The inline engine, and the peers without workers."""
-    rates = {}
+    rates: dict[str, float] = {}
     for case in cases:
         loader = _loader(case, Path(scratch), "inline")
         contenders = {
@@ -156,7 +156,7 @@ def _ratios(rates: dict[str, float], cases: list[str]) -> dict[str, float]:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    """Rates are rows a second. A row of tokens has 2,048."""
+    """Rates are rows a second. A row of tokens has 2,048. The loop with a closure runs only if `--only` names it."""
 
     def wanted(label: str) -> bool:
         return any(part in label for part in args.only.split("|"))
