@@ -18,7 +18,8 @@ import ray
 
 import raydata_loaders as rl
 from raydata_loaders import buffers
-from raydata_loaders.runtime import pacing, segments, tensors
+from raydata_loaders.files import segments
+from raydata_loaders.runtime import pacing, tensors
 from raydata_loaders.runtime.ray import handover
 from raydata_loaders.runtime.ray.handover import LendingWorkers
 from tests import processes

@@ -16,11 +16,10 @@ import ray
 from ray import cloudpickle
 
 from raydata_loaders import buffers
-from raydata_loaders.files.memory import address
+from raydata_loaders.files.segments import SEGMENT_BYTES, Segment, Ticket, count_in_use, open_segment, span_within
 from raydata_loaders.runtime.pool import Plain, Task
 from raydata_loaders.runtime.ray import cluster
 from raydata_loaders.runtime.ray.workers import RayWorkers, Try
-from raydata_loaders.runtime.segments import SEGMENT_BYTES, Segment, Ticket, count_in_use, open_segment
 
 _ALIGNMENT = 64
 _SMALLEST_BYTES = 1 << 14  # A few smaller arrays fit in the task's reply.
@@ -81,9 +80,8 @@ class _Filling:
 
     def _placed(self, buffer: pickle.PickleBuffer) -> slice | np.ndarray:
         data = np.frombuffer(buffer.raw(), np.uint8)
-        start = address(data) - address(self._memory)
-        if 0 <= start < len(self._memory):
-            return slice(start, start + len(data))
+        if span := span_within(data, self._memory):
+            return span
         if (span := self._next(len(data))) is None:
             return data
         self._memory[span] = data

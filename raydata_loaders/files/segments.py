@@ -146,3 +146,9 @@ def _map(ticket: Ticket) -> mmap.mmap:
 
 
 open_segment = _Mapped().get
+
+
+def span_within(data: np.ndarray, memory: np.ndarray) -> slice | None:
+    """Where the bytes `data` lie in `memory`, if they do."""
+    start = address(data) - address(memory)
+    return slice(start, start + len(data)) if 0 <= start < len(memory) else None
