@@ -24,7 +24,11 @@ def random_loader(kind, folder, rng, **options):
         **options,
     }
     if kind in ("bytes", "runs"):
-        run = {"shuffle_run": size, "batch_size": size * rng.choice([1, 2]) + rng.choice([0, 1])} if kind == "runs" else {}
+        run = (
+            {"shuffle_run": size, "batch_size": size * rng.choice([1, 2]) + rng.choice([0, 1])}
+            if kind == "runs"
+            else {}
+        )
         return rl.byte_loader(inputs.byte_files(folder, [8 * count]), 8, **{**options, **run}), count
     if kind == "chess":
         return rl.chess_loader(inputs.chess_shards(folder, [count, 2]), **options), count + 2
