@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := .venv/oldest
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: setup setup-oldest demo test test-oldest lint bench
+.PHONY: setup setup-oldest demo test test-oldest lint bench rehearsal
 
 setup: .venv/installed
 
@@ -48,3 +48,6 @@ lint: setup
 
 bench: setup $(if $(PEERS),.venv/peers)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+rehearsal: setup
+	$(BIN)/python -m benchmarks rehearsal $(ARGS)

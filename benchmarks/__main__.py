@@ -15,6 +15,7 @@ from benchmarks import (
     layout,
     light,
     masks,
+    rehearsal,
     release,
     results,
     scale,
@@ -32,6 +33,7 @@ SUITES = {
     "scale": scale.run,
     "endurance": endurance.run,
     "cluster": cluster.run,
+    "rehearsal": rehearsal.run,
     "release": release.run,
     "storage": storage.run,
     "layout": layout.run,
@@ -59,6 +61,7 @@ parser.add_argument("--repeats", type=int, default=3, help="speed: alternating r
 parser.add_argument("--seconds", type=float, default=5, help="to time a peer; ours on Ray gets longer")
 parser.add_argument("--against", default="568d1e4", help="release: the commit to compare with")
 parser.add_argument("--pause", type=float, default=20, help="endurance: seconds for which the trainer pauses")
+parser.add_argument("--outage", type=float, default=180, help="rehearsal: seconds for which S3 is away")
 parser.add_argument("--audio", type=Path, help="a folder of 16 kHz FLAC files, in place of synthetic clips")
 parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json for tokens, or a model's folder for chats")
 parser.add_argument("--texts", type=Path, help="results: a file with a text on each line, in place of synthetic ones")
