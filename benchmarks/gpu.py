@@ -68,12 +68,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         loader, step = make(args)
         for pin_memory in (False, True):
             fed = loader.with_options().iter_torch_batches(repeat=True, device="cuda", pin_memory=pin_memory)
-            resident = itertools.repeat(next(fed))
+            feeds: dict[str, Iterator[Batch]] = {"fed": fed, "resident": itertools.repeat(next(fed))}
             _milliseconds(step, fed, args.seconds)
             # Not by turns, as the loader would get ahead while the resident batch is timed.
             times = {
                 label: [round(_milliseconds(step, batches, args.seconds), 2) for _ in range(args.repeats)]
-                for label, batches in {"fed": fed, "resident": resident}.items()
+                for label, batches in feeds.items()
             }
             fed.close()
             kept = statistics.median(times["resident"]) / statistics.median(times["fed"])
