@@ -14,7 +14,7 @@ from raydata_loaders.batches.planned import ReadAtOnce
 from raydata_loaders.batches.runs import LISTED_ORDER, Runs, StoredPacking
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError, Skipped, enforce_budget
-from raydata_loaders.index.cache import Chunked
+from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.reader import Read, Reader

@@ -185,7 +185,7 @@ class Selection:
             for ids, bits in zip(self.chunks(size), marks, strict=True):
                 yield ids[np.unpackbits(bits, count=len(ids)).view(bool)]
 
-        return Chunked("int64", (sum(np.count_nonzero(np.unpackbits(bits)) for bits in marks),), chunks)
+        return Chunked("int64", (sum(int(np.count_nonzero(np.unpackbits(bits))) for bits in marks),), chunks)
 
     def _part(self, note: dict[str, Any], by: By, build: Callable[[], np.ndarray | Chunked]) -> Selection:
         key = [note, by.key] if isinstance(by, ByColumn) else note

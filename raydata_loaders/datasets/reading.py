@@ -18,7 +18,7 @@ from raydata_loaders.datasets.arrow import table_of
 from raydata_loaders.datasets.executions import Draw, Executions, PendingDraw, Varies
 from raydata_loaders.datasets.functions import Makers, Origin, PerWorker, from_functions
 from raydata_loaders.errors import enforce_budget
-from raydata_loaders.index.cache import Arrays
+from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.protocols import Rows
 from raydata_loaders.index.reader import Request

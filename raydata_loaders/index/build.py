@@ -14,8 +14,9 @@ from zlib_ng.zlib_ng import crc32_combine
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData, LoaderError, enforce_budget
 from raydata_loaders.files.listing import Listing
+from raydata_loaders.index.array_file import Arrays, Chunked
 from raydata_loaders.index.assembly import assemble
-from raydata_loaders.index.cache import Arrays, Cache, Chunked
+from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.catalog import Catalog, Places
 from raydata_loaders.index.index import About, hash_files
 from raydata_loaders.index.linked import LINKED, are_unchanged, stats_now

@@ -13,8 +13,8 @@ from raydata_loaders.arrays import bounds
 from raydata_loaders.columns.codebook import load_table
 from raydata_loaders.columns.named_files import Habits, catalog_of, list_named
 from raydata_loaders.files.location import Location
+from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.build import scan_files
-from raydata_loaders.index.cache import Arrays
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.scanner import Draft, Runner
 from raydata_loaders.kinds.audio import decoder

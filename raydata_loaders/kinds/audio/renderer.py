@@ -11,7 +11,7 @@ import numpy as np
 
 from raydata_loaders import buffers
 from raydata_loaders.errors import BadData, LoaderError, Skipped
-from raydata_loaders.index.cache import Arrays
+from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.gather import Fetched, Gatherer, Items
 from raydata_loaders.index.reader import Request
 from raydata_loaders.kinds.audio.entries import MEL

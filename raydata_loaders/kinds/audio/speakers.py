@@ -21,7 +21,7 @@ from raydata_loaders.files.parsers import parsing
 from raydata_loaders.files.stage import local_copy
 from raydata_loaders.files.streams import open_binary
 from raydata_loaders.formats.torch_files import TorchFile
-from raydata_loaders.index.cache import Arrays
+from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.store.manifest import read_manifest

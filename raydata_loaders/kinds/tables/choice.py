@@ -17,7 +17,7 @@ from raydata_loaders.columns.schema import ARRAY, BYTES, NUMBER, ROW, TEXT, Fiel
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData, LoaderError, some
 from raydata_loaders.formats.names import find_column
-from raydata_loaders.index.cache import Arrays
+from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.index import text_column

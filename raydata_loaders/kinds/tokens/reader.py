@@ -12,7 +12,7 @@ from raydata_loaders import buffers
 from raydata_loaders.arrays import Column, Ragged, bounds
 from raydata_loaders.errors import LoaderError, Skipped
 from raydata_loaders.formats.records import counted_in
-from raydata_loaders.index.cache import Arrays, Chunked
+from raydata_loaders.index.array_file import Arrays, Chunked
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Fetched, Gatherer, Items, copy_all
 from raydata_loaders.index.metadata import SampleColumn
