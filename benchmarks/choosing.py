@@ -59,9 +59,7 @@ def many_rows(folder: Path, files: int = 10) -> None:
 
 def ours(folder: str, engine: str, seconds: float, repeats: int) -> dict[str, Any]:
     """All choices in one process, in turns."""
-    whole = rl.sentence_loader(
-        folder, BATCH_SIZE, columns=["label", "score"], cache_dir=f"{folder}-cache", engine=engine
-    )
+    whole = rl.sentence_loader(folder, BATCH_SIZE, columns="label", cache_dir=f"{folder}-cache", engine=engine)
     rates: dict[str, list[float]] = {name: [] for name in CHOICES}
     rate(whole.iter_torch_batches(repeat=True), 1, 2 * (engine == "ray") + 0.1)
     for _ in range(repeats):

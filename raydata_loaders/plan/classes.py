@@ -80,10 +80,11 @@ class _Epoch:
 
     def draws(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         leaves, before = self._leaves.draws(places)
-        counts = self._counts[leaves]
-        turns, within = np.divmod(before, counts)
-        order = permute_many(within, counts, hashes(self._keys[leaves], turns))
-        return self._classes[self._firsts[leaves] + order], turns
+        counts, ranks = self._counts[leaves], self._firsts[leaves]
+        shared = slice(None) if counts.min() > 1 else np.flatnonzero(counts > 1)
+        before[shared], within = np.divmod(before[shared], counts[shared])
+        ranks[shared] += permute_many(within, counts[shared], hashes(self._keys[leaves[shared]], before[shared]))
+        return self._classes[ranks], before
 
 
 class Resampling:

@@ -18,6 +18,8 @@ _HALF, _LOW = np.uint64(32), np.uint64(0xFFFFFFFF)
 
 def _high_word(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The upper 64 bits of a * b."""
+    if a.max() <= _LOW:
+        return a * (b >> _HALF) + (a * (b & _LOW) >> _HALF) >> _HALF
     a1, a0, b1, b0 = a >> _HALF, a & _LOW, b >> _HALF, b & _LOW
     middle = a1 * b0 + (a0 * b0 >> _HALF)
     return a1 * b1 + (middle >> _HALF) + ((middle & _LOW) + a0 * b1 >> _HALF)
@@ -55,13 +57,20 @@ class Interleaving:
 
     def draws(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The dataset that has each of `places`, and how many places it had before."""
-        at, numbers = np.full(len(places), self._root), places.astype(np.uint64)
-        while len(dealing := np.flatnonzero(at >= self._leaves)):
-            nodes, reaching = at[dealing] - self._leaves, numbers[dealing]
+        datasets, numbers = np.empty((2, len(places)), np.int64)
+        left, at, reaching = np.arange(len(places)), np.full(len(places), self._root), places.astype(np.uint64)
+        while len(left):
+            if at.min() < self._leaves:
+                datasets[left], numbers[left] = at, reaching
+                dealing = np.flatnonzero(at >= self._leaves)
+                left, at, reaching = left[dealing], at[dealing], reaching[dealing]
+                continue
+            nodes = at - self._leaves
             lighter, before = self._deal(nodes, reaching)
-            at[dealing] = self._children[nodes, lighter.astype(np.int64)]
-            numbers[dealing] = np.where(lighter, before, reaching - before)
-        return at, numbers.astype(np.int64)
+            at = self._children.ravel()[2 * nodes + lighter]
+            reaching -= before
+            reaching += (before - reaching) * lighter  # np.where takes longer, as no branch can be foreseen.
+        return datasets, numbers
 
     def counts(self, places: int) -> np.ndarray:
         """How many of the first `places` each dataset has."""

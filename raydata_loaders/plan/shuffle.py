@@ -51,13 +51,17 @@ def permute_many(places: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.
     row, column = np.divmod((places.astype(np.uint64) + (keys >> np.uint64(1))) % size, width)
     for turn in np.arange(2, dtype=np.uint64) << _HALF:
         row = _rotated(row, height + (column < spare), hashes(keys, ~(column + turn)))
-        column = _rotated(column, np.where(row < height, width, spare), hashes(keys, row + turn))
+        column = _rotated(column, spare + (width - spare) * (row < height), hashes(keys, row + turn))
     return (row * width + column).astype(np.int64)
 
 
 def _rotated(values: np.ndarray, sides: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    moved = values + (((draws >> _HALF) * sides) >> _HALF)
-    return np.minimum(moved, moved - sides)
+    """It works in `draws`."""
+    draws >>= _HALF
+    draws *= sides
+    draws >>= _HALF
+    draws += values
+    return np.minimum(draws, draws - sides, out=draws)
 
 
 def _grid(size: int) -> np.ndarray:
