@@ -99,7 +99,8 @@ class Loader:
             for notice in batches.notices():
                 warn(notice)
         self._bookmark = Bookmark()
-        self._world_size: int | None = None
+        self._world_size: int | None = None  # of the last iteration
+        self._repeats = False  # and whether it had no end
         self._parked: Stream | None = None
         self._tally = Tally()
 
@@ -198,6 +199,7 @@ class Loader:
         schedule, bookmark, tally = make_schedule(), self._bookmark, self._tally
         stream, progress, seeks = self._stream(schedule, delivery), bookmark.begin(schedule), bookmark.seeks
         self._world_size = schedule.world_size
+        self._repeats = schedule.repeat
         tally.first_epoch = schedule.start.epoch if tally.first_epoch is None else tally.first_epoch
         steps, last = None if schedule.repeat else schedule.first_steps, []
         try:
@@ -269,14 +271,14 @@ class Loader:
 
         A running iteration goes on from there. `world_size` is by default the last iteration's, or the launcher's.
         """
-        latest, group = self._bookmark.latest, self._batches.options.group
-        world_size = (self._world_size or launch.find_world_size(group)) if world_size is None else world_size
-        repeat = latest is not None and latest.schedule.repeat
-        if not repeat:
-            self._steps(whole("world_size", world_size))
-        schedule = self._batches.schedule(self._bookmark.position_to_save(), repeat, 0, whole("world_size", world_size))
-        if whole("steps", steps, 0):
-            self._bookmark.skip_to(schedule.position(int(steps)))
+        if world_size is None:
+            world_size = self._world_size or launch.find_world_size(self._batches.options.group)
+        world_size = whole("world_size", world_size)
+        if not self._repeats:
+            self._steps(world_size)
+        schedule = self._batches.schedule(self._bookmark.position_to_save(), self._repeats, 0, world_size)
+        if steps := whole("steps", steps, 0):
+            self._bookmark.skip_to(schedule.position(steps))
         return self
 
     @property

@@ -48,7 +48,7 @@ class Bookmark:
         self._open: list[Progress] = []
         self._overtaken = False  # Another pass has finished the owner's epoch, so the owner may be abandoned.
         self.goes_on: Progress | None = None  # the iteration that is to follow the last seek, which was a skip
-        self.latest: Progress | None = None  # the one that last handed out a batch, whoever owns the state
+        self._latest: Progress | None = None  # the one that last handed out a batch, whoever owns the state
         self._span: list[Position] = []  # the first and the last batch that were handed out before it did
 
     def seek(self, position: Position) -> None:
@@ -66,7 +66,7 @@ class Bookmark:
         self.goes_on = running
 
     def _ends(self) -> list[Position]:
-        latest = self.latest
+        latest = self._latest
         return [*self._span, latest.schedule.start, latest.schedule.last_batch(latest.step - 1)] if latest else []
 
     def span(self) -> tuple[Position, Position]:
@@ -75,7 +75,7 @@ class Bookmark:
         return min(ends), max(ends)
 
     def last_handed(self, count_rows: Callable[[Steps], np.ndarray]) -> Steps | None:
-        latest = self.latest
+        latest = self._latest
         return None if latest is None else latest.schedule.steps(latest.step - 1, latest.step, count_rows)
 
     def looked_at(self, schedule: Schedule) -> None:
@@ -83,8 +83,8 @@ class Bookmark:
         self._follow(Progress(schedule, self.start, 0, 1))
 
     def _follow(self, progress: Progress) -> None:
-        self._span = list(self.span()) if self.latest else []
-        self.latest = progress
+        self._span = list(self.span()) if self._latest else []
+        self._latest = progress
 
     def frozen(self) -> Bookmark:
         """A copy that no iteration moves."""
@@ -122,7 +122,7 @@ class Bookmark:
     def handed(self, progress: Progress) -> None:
         """It has handed out one more batch."""
         progress.step += 1
-        if progress is not self.latest:
+        if progress is not self._latest:
             self._follow(progress)
         owner = self._owner
         if progress is owner:

@@ -165,5 +165,6 @@ def test_a_running_iteration_goes_on_after_the_skipped_steps(repeat, tmp_path):
     for batch in itertools.islice(steps(loader), 12):
         found.append(batch)
         if len(found) in (2, 3, 7):
+            loader.batch(0)  # A look has no say in how steps are counted.
             loader.skip(1).skip({2: 1, 3: 3, 7: 0}[len(found)])
     assert_same(found, [expected[at] for at in (0, 1, 4, 9, 10, 11, 12, 14, 15, 16, 17, 18)])
