@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import reprlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,24 @@ from raydata_loaders.runtime.ray import internals
 
 _SHOWN_LETTERS = 120
 _MISSING = re.compile(r"No match for FieldRef\.(?:Nested\(FieldRef\.)?Name\((.*?)\)(?: in | FieldRef\.)", re.DOTALL)
+_SIGNS = {"gt": ">", "lt": "<", "ge": ">=", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|"}
+
+
+def _shown(expression: Any, inner: bool = False) -> str:
+    """One of Ray's on one line, since its `repr` is a tree."""
+    kind = type(expression).__name__
+    if kind == "ColumnExpr":
+        return f"col({expression.name!r})"
+    if kind == "LiteralExpr":
+        return reprlib.repr(expression.value)
+    if kind == "BinaryExpr":
+        sign = _SIGNS.get(expression.op.value, expression.op.value)
+        text = f"{_shown(expression.left, True)} {sign} {_shown(expression.right, True)}"
+        return f"({text})" if inner else text
+    if kind == "UnaryExpr":
+        return f"{expression.op.value}({_shown(expression.operand)})"
+    name = getattr(getattr(expression, "fn", None), "__name__", kind)
+    return f"{name}({', '.join(map(_shown, getattr(expression, 'args', ())))})"
 
 
 class Predicate:
@@ -30,11 +49,12 @@ class Predicate:
                 'filter takes an expression, such as pyarrow.compute.field("length") < 100, or the same with '
                 f"ray.data.expressions.col, and not {expression!r:.60}. For a function, pass its choice to select."
             )
-        text = " ".join((str(expression) if self._of_arrow else internals.shown_expression(expression)).split())
+        text = " ".join((str(expression) if self._of_arrow else _shown(expression)).split())
         self._text = text if len(text) <= _SHOWN_LETTERS else f"{text[:_SHOWN_LETTERS]}..."
         if re.search(r"\brandom\(", text) if self._of_arrow else not internals.is_repeatable(expression):
             raise LoaderError(f"{self} draws or counts rows, so each rank might keep others. For a share, use split.")
-        self.key = user_code.fingerprint_of(expression)
+        # The fingerprint covers a function's code. It ends at some depth, which a tree of Ray's may exceed.
+        self.key = user_code.fingerprint_of(expression if self._of_arrow else [expression, repr(expression)])
 
     def __str__(self) -> str:
         return f"filter({self._text})"

@@ -1,6 +1,8 @@
 """The columns of every kind, from files, stores and object storage, and what a state knows of a choice."""
 
+import functools
 import json
+import operator
 
 import numpy as np
 import pyarrow as pa
@@ -72,6 +74,42 @@ def test_each_kind_has_its_columns_and_its_store_makes_the_same_choices(recipe, 
     store = load(tmp_path / "store", engine="inline", shuffle_run=1)
     for one, other in zip(chosen, choices(store, column), strict=True):
         assert ids(epoch(one)) == ids(epoch(other))
+
+
+@pytest.mark.parametrize("kind", ["buckets", "best fit"])
+def test_a_store_that_is_laid_out_gives_just_the_chosen_samples(kind, tmp_path):
+    def load(path):
+        if kind == "buckets":
+            return rl.sentence_loader(path, max_tokens=30, engine="inline")
+        return rl.token_loader(path, 16, 4, engine="inline")
+
+    def samples(loader):
+        if kind == "buckets":
+            return sorted(ids(loader))
+        rows = [row for batch in loader for row in loader.locate(batch["id"].tolist())]
+        return sorted(each["document"] for row in rows for each in row["documents"])
+
+    rl.prepare(load(as_files(plain_rows(200), tmp_path / "raw")), tmp_path / "store", shuffle=True)
+    store = load(tmp_path / "store")
+    lengths = store.metadata()["length"].to_pylist()
+    assert samples(store.select([7, 90], invert=True)) == [at for at in range(200) if at not in (7, 90)]
+    assert samples(store.filter(col("length") > 4)) == [at for at in range(200) if lengths[at] > 4]
+    assert len({lengths[at] for at in samples(store.resample("length"))}) == 6
+
+
+def test_ray_gives_the_inline_stream_of_each_choice(ray_cluster, tmp_path):
+    rows = plain_rows()
+    parts = {kind: loader_over(kind, rows, tmp_path / kind) for kind in ("dict", "items")}
+    parts = {
+        "filter": parts["dict"].filter(col("score") > 1),
+        "resample": parts["dict"].resample("label"),
+        "items": parts["items"].batch_by("label", 2, 2),
+    }
+    parts["tokens"] = rl.token_loader(as_files(rows, tmp_path / "tokens"), 16, 2, engine="inline").resample("label")
+    for loader in parts.values():
+        assert_same(loader.with_options(engine="ray"), loader)
+    fetched = rl.sentence_loader(tmp_path / "tokens").metadata("author")  # Tasks copy the column.
+    assert fetched["author"].to_pylist() == [row["author"] for row in rows]
 
 
 def test_a_manifest_has_its_spans_seconds_its_texts_and_its_other_keys(tmp_path):
@@ -152,6 +190,9 @@ def test_expressions_that_differ_anywhere_never_share_a_cached_result(field):
     for other in (250, 251):
         listed = [*range(50), other, *range(50, 100)]
         assert ids(loader.filter(isin(listed))) == sorted(listed)
+    for first in (0, 1):  # A long chain, which differs at its root's far end
+        chain = functools.reduce(operator.or_, [field("n") == at for at in (first, *range(100, 250))])
+        assert ids(loader.filter(chain))[0] == first
     kept = [field("n") < 7, field("n") > 7, field("n") <= 7, field("n") < 8.5, field("n") * 2 < 7]
     assert [loader.filter(each).num_samples for each in kept] == [7, 292, 8, 9, 4]
 

@@ -62,7 +62,7 @@ def test_a_filter_keeps_the_rows_that_ray_keeps(case, tmp_path):
 @pytest.mark.parametrize("private_api", [True, False])
 def test_a_shard_of_a_filtered_dataset_is_the_filtered_loader_and_can_skip(private_api, tmp_path, monkeypatch):
     if not private_api:
-        monkeypatch.setattr(internals, "_EXPRESSIONS", "gone")
+        monkeypatch.setattr(internals, "_EVALUATOR", "gone")
     rows = sentences(tmp_path, shuffle=True, seed=3).filter(expr=col("label") == 1)
     loader = rl.sentence_loader(tmp_path, 2, columns=["label", "n"], seed=3, engine="inline").filter(
         col("label") == "b"

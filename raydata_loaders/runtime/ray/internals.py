@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_EXPRESSIONS = "ray.data._internal.planner.plan_expression"
+_EVALUATOR = "ray.data._internal.planner.plan_expression.expression_evaluator"
 
 
 def _holder(module: str, owner: str | None, *names: str) -> Any:
@@ -227,7 +227,7 @@ def project(table: Any, expressions: list[Any]) -> Any:
 
 def evaluate(expression: Any, table: Any) -> Any:
     """What an expression of Ray Data gives for an Arrow table, as in `Dataset.filter`. Fallback: pyarrow's own."""
-    if evaluator := _holder(f"{_EXPRESSIONS}.expression_evaluator", None, "eval_expr"):
+    if evaluator := _holder(_EVALUATOR, None, "eval_expr"):
         return evaluator.eval_expr(expression, table)
     import pyarrow.dataset
 
@@ -249,12 +249,6 @@ def columns_of(expression: Any) -> list[str]:
 def is_repeatable(expression: Any) -> bool:
     """Older versions of Ray have no expression that is not."""
     return bool(getattr(expression, "is_idempotent", lambda: True)())
-
-
-def shown_expression(expression: Any) -> str:
-    """On one line. Fallback: its `repr`, which is a tree."""
-    visitor = _holder(f"{_EXPRESSIONS}.expression_visitors", "_InlineExprReprVisitor", "visit")
-    return visitor().visit(expression) if visitor else repr(expression)
 
 
 def _local_of_caller(function: str, name: str) -> Any:
