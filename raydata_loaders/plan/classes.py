@@ -123,6 +123,7 @@ class Grouping:
         self._width = -(-len(weights) // lanes)
         self._spans = Quotas(weights, (lanes * self._width) << _SPAN_BITS)
         self._classes = np.arange(len(weights))
+        self._grids = functools.lru_cache(2)(self._fill)  # Among many classes, a round outlasts many tasks.
 
     def _orders(self, what: str, numbers: np.ndarray) -> np.ndarray:
         """An order of the classes for each of `numbers`."""
@@ -139,17 +140,22 @@ class Grouping:
         quotas, within = (np.take_along_axis(each, order.argsort(axis=1)[which], axis=1) for each in found)
         return quotas, before[which] + within
 
+    def _fill(self, rounds: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The classes of these rounds in their orders, end to end: where each begins, which it is, and its turn."""
+        (quotas, before), order = self._quotas(np.array(rounds)), self._orders("round", np.array(rounds))
+        quotas, before = (np.take_along_axis(each, order, axis=1).ravel() for each in (quotas, before))
+        return bounds(quotas), order.ravel(), before
+
     def draws(self, batches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`[batches, lanes]` each: their classes in ascending order, and in how many batches those were before."""
         width, columns = self._width, batches[:, None] % self._width
         rounds, which = np.unique(batches // width, return_inverse=True)
-        (quotas, before), order = self._quotas(rounds), self._orders("round", rounds)
-        edges = bounds(np.take_along_axis(quotas, order, axis=1).ravel())
+        edges, order, before = self._grids(tuple(rounds.tolist()))
         cells = (which[:, None] * self._lanes + np.arange(self._lanes)) * width + columns
         found = edges.searchsorted(cells, side="right") - 1
         first = edges[found] % width
         wrapped = np.maximum(0, first + edges[found + 1] - edges[found] - width)  # its cells in the next row
-        classes = order.ravel()[found]
-        turns = before[which[:, None], classes] + np.where(columns < first, columns, wrapped + columns - first)
+        classes = order[found]
+        turns = before[found] + np.where(columns < first, columns, wrapped + columns - first)
         ascending = classes.argsort(axis=1)
         return np.take_along_axis(classes, ascending, axis=1), np.take_along_axis(turns, ascending, axis=1)
