@@ -115,7 +115,8 @@ class Metadata:
         dialect = reader.dialect()
         if dialect is None or reader.record_numbers(first) is None:
             stored = "A store has only what its loader read: name the column in columns=, and prepare it again"
-            raise self._unknown(name, way_out=stored) if reader.catalog.about.prepared else self._unknown(name)
+            unread = "Check the name" + ", or add it to columns=" * bool(reader.catalog.about.options.get("columns"))
+            raise self._unknown(name, way_out=stored if reader.catalog.about.prepared else unread)
         try:
             kept = Kept.copied(reader, [own], dialect, self._options, "the choice")
         except LoaderError:
