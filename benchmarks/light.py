@@ -54,7 +54,7 @@ def on_ray(scratch: str, cases: list[str], seconds: float) -> dict[str, Any]:
         loader = _loader(case, Path(scratch), "ray")
         batches = loader.iter_torch_batches(repeat=True)
         _skip(batches, 5 * loader.num_samples)  # Each worker gets only a part of an epoch.
-        rates[f"{case}, Ray"] = rate(batches, 1, seconds)
+        rates[f"{case}, Ray"] = rate(batches, 2.5, seconds)
         batches.close()
     return rates
 
@@ -82,7 +82,7 @@ def in_one_process(scratch: str, cases: list[str], seconds: float) -> dict[str, 
 
 def with_workers(scratch: str, cases: list[str], seconds: float, workers: int) -> dict[str, Any]:
     return {
-        f"{case}, DataLoader with workers": rate(_data_loader(case, Path(scratch), workers), 1, seconds / 2)
+        f"{case}, DataLoader with workers": rate(_data_loader(case, Path(scratch), workers), 0.5, seconds / 2)
         for case in cases
     }
 
@@ -162,13 +162,14 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         return any(part in label for part in args.only.split("|"))
 
     cases, runs = list(filter(wanted, _CASES)), []
-    shared = {"scratch": args.scratch, "cases": cases, "seconds": args.seconds / 2}
+    shared = {"scratch": args.scratch, "cases": cases, "seconds": 0.4 * args.seconds}
     folders = _make_data(args.scratch, cases)
     _evict(folders)
     with pinned(*folders):
+        # Once, as it is far behind: each batch is copied again, to shared memory that is made for it.
+        in_workers = isolated(with_workers, **shared, workers=os.cpu_count()) if cases else {}
         for _ in range(args.repeats if cases else 0):
-            rates = isolated(on_ray, **shared) | isolated(in_one_process, **shared)
-            rates |= isolated(with_workers, **shared, workers=os.cpu_count())
+            rates = in_workers | isolated(on_ray, **shared) | isolated(in_one_process, **shared)
             del rates["memory"]
             runs.append(dict(sorted(rates.items())) | _ratios(rates, cases))
     results: dict[str, Any] = {}
