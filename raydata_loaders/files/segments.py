@@ -26,6 +26,7 @@ _NAME = "raydata_loaders"
 _MOST_MAPPED = 64  # in a worker
 _SWEEP_SECONDS = 1
 _MAP_FIXED = 0x10
+_MADV_POPULATE_WRITE = 23
 
 _mmap = ctypes.CDLL(None).mmap
 _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
@@ -97,15 +98,29 @@ def _before_fork() -> None:
 os.register_at_fork(before=_before_fork)
 
 
+class SegmentMap(mmap.mmap):
+    """A segment in a worker."""
+
+    _ready = 0
+
+    def prepare(self, size: int) -> None:
+        """Map its first `size` bytes in one call, where the kernel can. A fault for each page costs more."""
+        if size > self._ready:
+            start = self._ready - self._ready % mmap.PAGESIZE
+            self._ready = size
+            with contextlib.suppress(OSError):
+                self.madvise(_MADV_POPULATE_WRITE, start, size - start)
+
+
 class _Mapped:
-    """A worker's side. Mapping a segment costs more than filling it, so it stays until its trainer drops it or dies."""
+    """A worker's maps. Mapping a segment costs more than filling it, so it stays until its trainer drops it or dies."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._maps: dict[Ticket, mmap.mmap] = {}  # The most recently used is last.
+        self._maps: dict[Ticket, SegmentMap] = {}  # The most recently used is last.
         self._watched = False
 
-    def get(self, ticket: Ticket) -> mmap.mmap | None:
+    def get(self, ticket: Ticket) -> SegmentMap | None:
         with self._lock:
             if ticket in self._maps:
                 self._maps[ticket] = self._maps.pop(ticket)
@@ -132,7 +147,7 @@ class _Mapped:
                     return
 
 
-def _map(ticket: Ticket) -> mmap.mmap:
+def _map(ticket: Ticket) -> SegmentMap:
     """The trainer may have given that number to another file by now, so it is opened for writing only once checked."""
     handle = os.open(ticket.link, os.O_PATH)
     try:
@@ -140,7 +155,7 @@ def _map(ticket: Ticket) -> mmap.mmap:
         if not own.holds():
             raise FileNotFoundError(ticket.target)
         with open(own.link, "r+b", buffering=0) as file:
-            return mmap.mmap(file.fileno(), SEGMENT_BYTES)
+            return SegmentMap(file.fileno(), SEGMENT_BYTES)
     finally:
         os.close(handle)
 

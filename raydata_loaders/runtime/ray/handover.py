@@ -16,7 +16,8 @@ import ray
 from ray import cloudpickle
 
 from raydata_loaders import buffers
-from raydata_loaders.files.segments import SEGMENT_BYTES, Segment, Ticket, count_in_use, open_segment, span_within
+from raydata_loaders.files import segments
+from raydata_loaders.files.segments import SEGMENT_BYTES, Segment, Ticket, count_in_use, span_within
 from raydata_loaders.runtime.pool import Plain, Task
 from raydata_loaders.runtime.ray import cluster
 from raydata_loaders.runtime.ray.workers import RayWorkers, Try
@@ -59,15 +60,20 @@ class _Filling:
         self._used = 0
 
     @functools.cached_property
+    def _map(self) -> segments.SegmentMap | None:
+        return segments.open_segment(self._ticket)
+
+    @functools.cached_property
     def _memory(self) -> np.ndarray:
-        return np.frombuffer(open_segment(self._ticket) or b"", np.uint8)
+        return np.frombuffer(self._map or b"", np.uint8)
 
     def _next(self, size: int) -> slice | None:
         with self._lock:
             start = self._used + -self._used % _ALIGNMENT
-            if start + size > len(self._memory):
+            if self._map is None or start + size > SEGMENT_BYTES:
                 return None
             self._used = start + size
+            self._map.prepare(self._used)
             return slice(start, start + size)
 
     def take(self, size: int) -> np.ndarray | None:
