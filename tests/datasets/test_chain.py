@@ -303,9 +303,12 @@ def test_the_loaders_of_datasets_split_and_mix(tmp_path):
     loader = rl.byte_loader(tmp_path, 16, 4, seed=3, engine="inline")
     for one, other in zip(inline(windows).split([0.5, 0.5]), loader.split([0.5, 0.5]), strict=True):
         assert_shared_keys(one, other, 5)
-    cuts = [[row["position"] for row in by_id(loader.iter_torch_batches(epoch=epoch))] for epoch in range(2)]
-    mixed, passes = rl.mix({"a": inline(windows), "b": inline(windows)}, {"a": 1, "b": 1}), {}
+    cuts = [
+        [[row["position"] for row in by_id(loader.iter_torch_batches(epoch=epoch))] for epoch in range(2)]
+        for loader in (loader, loader.with_options(seed=4))
+    ]
+    mixed, passes = rl.mix({"a": inline(windows), "b": inline(windows, seed=4)}, {"a": 1, "b": 1}), {}
     for batch in itertools.islice(mixed.iter_torch_batches(repeat=True), 3 * len(loader)):
         for dataset, sample, cut in zip(*(batch[key].tolist() for key in ("dataset", "id", "position")), strict=True):
             passes[dataset, sample] = passes.get((dataset, sample), -1) + 1
-            assert cut == cuts[passes[dataset, sample]][sample]
+            assert cut == cuts[dataset][passes[dataset, sample]][sample]
