@@ -1,5 +1,6 @@
 """A server that is away is waited for. One that refuses is not."""
 
+import contextlib
 import itertools
 import socket
 import threading
@@ -9,7 +10,6 @@ import pytest
 
 import raydata_loaders as rl
 from raydata_loaders.files import location, outages, requests
-from raydata_loaders.runtime.ray import task
 from tests import inputs, s3
 from tests.streams import assert_same
 
@@ -31,24 +31,31 @@ def local(bucket, tmp_path):
     return loader
 
 
-def away(bucket, seconds, fault):
-    until = time.monotonic() + seconds
-    bucket.fault = lambda method, path: fault if time.monotonic() < until else None
+@contextlib.contextmanager
+def away_until_told(bucket, fault, times=1):
+    """The server comes back once the user has been warned so many times. Gives those warnings."""
+
+    def told():
+        return [str(each.message) for each in caught if "Waiting for storage" in str(each.message)]
+
+    with pytest.warns(UserWarning, match="Waiting for storage") as caught:
+        bucket.fault = lambda method, path: fault if len(told()) < times else None
+        yield told
 
 
 @pytest.mark.parametrize("fault", ["drop", "cut", 500, 503])
 def test_a_run_waits_through_an_outage_and_says_so(fault, local, bucket, monkeypatch):
     monkeypatch.setattr(outages, "_REMIND_SECONDS", 0.3)
     remote = rl.byte_loader(bucket.uri("away"), 16, 4, engine="inline", limits=UNSTAGED)
-    away(bucket, 1.2, fault)
-    with pytest.warns(UserWarning, match="Waiting for storage.*900 s at most. s3://bucket/away/") as caught:
+    began = time.monotonic()
+    with away_until_told(bucket, fault, times=2) as told:
         assert_same(remote, local)
-    assert len(caught) <= 4
+    assert 2 <= len(told()) <= 1 + (time.monotonic() - began) / 0.3
+    assert "900 s at most. s3://bucket/away/" in told()[0]
 
 
 def test_opening_listing_and_writing_wait_too(local, bucket):
-    with pytest.warns(UserWarning, match="Waiting for storage"):
-        away(bucket, 0.5, "drop")
+    with away_until_told(bucket, "drop"):
         remote = rl.byte_loader(bucket.uri("away"), 16, 4, engine="inline", cache_dir=bucket.uri("away-cache"))
     assert_same(remote, local)
     refusals = itertools.count()  # more than pyarrow's own tries
@@ -60,7 +67,7 @@ def test_opening_listing_and_writing_wait_too(local, bucket):
 def test_the_wait_ends_with_the_patience(local, bucket, monkeypatch):
     monkeypatch.setenv("RAYDATA_LOADERS_OUTAGE_SECONDS", "0.1")
     remote = rl.byte_loader(bucket.uri("away"), 16, 4, engine="inline", limits=UNSTAGED)
-    away(bucket, 600, 500)
+    bucket.fault = lambda method, path: 500
     with pytest.raises(rl.LoaderError, match="s3://bucket/away/.*500.*set RAYDATA_LOADERS_OUTAGE_SECONDS"):
         remote.batch(0)
     monkeypatch.setenv("RAYDATA_LOADERS_OUTAGE_SECONDS", "15m")
@@ -100,12 +107,5 @@ def test_on_ray_the_trainer_waits_and_is_told_even_behind_a_model_stage(ray_clus
             return batch
 
     remote = rl.byte_loader(bucket.uri("away"), 16, 4, limits=UNSTAGED).map_batches(Model)
-    first = []
-
-    def fault(method, path):
-        first[:] = first or [time.monotonic()]
-        return "drop" if time.monotonic() < first[0] + task._OUTAGE_SECONDS + 5 else None
-
-    bucket.fault = fault
-    with pytest.warns(UserWarning, match="Waiting for storage"):
+    with away_until_told(bucket, "drop"):
         assert_same(remote, local)
