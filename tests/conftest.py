@@ -1,6 +1,7 @@
 """Every test gets a cache of its own, and Ray stays on loopback with a scratch home."""
 
 import atexit
+import gc
 import os
 import shutil
 import sys
@@ -29,7 +30,7 @@ os.environ.update(
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",  # Each report waits for the next check.
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     AWS_EC2_METADATA_DISABLED="true",
-    PYTHONPATH=os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]),
+    PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests/startup"), os.environ.get("PYTHONPATH")])),
 )
 
 
@@ -62,3 +63,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker("cluster")
             item.add_marker("embedded")
     items.sort(key=lambda item: (bool(item.get_closest_marker("cluster")), "ray_cluster" not in item.fixturenames))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # All is imported by now, so no collection needs to look through it again.
