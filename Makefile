@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := .venv/oldest
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: setup setup-oldest demo test test-oldest lint bench rehearsal
+.PHONY: setup setup-oldest demo test test-oldest test-oldest-clusters test-oldest-others lint bench rehearsal
 
 setup: .venv/installed
 
@@ -18,7 +18,7 @@ demo: setup
 	$(BIN)/raydata-loaders demo $(if $(DATA),"$(DATA)")
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 setup-oldest: $(OLDEST)/installed
 
@@ -29,11 +29,16 @@ $(OLDEST)/installed: .venv/installed requirements-oldest.txt
 	$(BIN)/pip --python $(OLDEST)/bin/python install --quiet --no-warn-conflicts -r requirements-oldest.txt
 	touch $@
 
-# The cluster files name one version of Ray, so only that one checks them.
-test-oldest: setup-oldest
+test-oldest: test-oldest-clusters test-oldest-others
+
+test-oldest-clusters: setup-oldest
 	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider tests/runtime/test_ray_engine.py tests/datasets/test_chain.py \
 		tests/integrations/test_ray_train.py
-	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider -m "not cluster" --ignore tests/test_cluster_files.py
+
+# The cluster files name one version of Ray. Without a cluster, the trainers' tests use none of the old packages.
+test-oldest-others: setup-oldest
+	$(OLDEST)/bin/python -m pytest -q -p no:cacheprovider -m "not cluster" --ignore tests/test_cluster_files.py \
+		--ignore tests/integrations
 
 lint: setup
 	$(BIN)/ruff check .

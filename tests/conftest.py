@@ -57,11 +57,15 @@ def ray_cluster():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests on the embedded Ray start a cluster too. They run after the others, and before those with their own."""
+    """Tests on the embedded Ray start a cluster too. They run after the others, and before those with their own.
+
+    One process runs all that have a cluster, as a Ray program may join any that it finds on the machine.
+    """
     for item in items:
         if "ray_cluster" in item.fixturenames:
             item.add_marker("cluster")
             item.add_marker("embedded")
+        item.add_marker(pytest.mark.xdist_group("cluster" if item.get_closest_marker("cluster") else item.path.stem))
     items.sort(key=lambda item: (bool(item.get_closest_marker("cluster")), "ray_cluster" not in item.fixturenames))
 
 
