@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import psutil
@@ -38,10 +38,20 @@ def _fill(folder: Path) -> None:
     (folder / "bytes.txt").write_bytes(np.random.default_rng(0).integers(32, 127, 16 << 20, np.uint8).tobytes())
 
 
+def _sleeping(seconds: float) -> Callable[[Any], Any]:
+    """A local function travels in the pickle, so workers need not import the benchmarks."""
+
+    def sleep(batch: Any) -> Any:
+        time.sleep(seconds)
+        return batch
+
+    return sleep
+
+
 def _loader(folder: str, seconds: float, **options: Any) -> rl.Loader:
     """A batch of 8 rows of 64 bytes holds a CPU for `seconds`."""
     loader = rl.byte_loader(folder, 64, 8, cache_dir=f"{folder}-cache", engine="inline")
-    return loader.with_options(engine="ray", **options).map_batches(lambda batch: time.sleep(seconds) or batch)
+    return loader.with_options(engine="ray", **options).map_batches(_sleeping(seconds))
 
 
 def _in_order(start: Callable[[int], Any], ahead: int) -> Iterator[Any]:
@@ -51,10 +61,11 @@ def _in_order(start: Callable[[int], Any], ahead: int) -> Iterator[Any]:
         flying.append(start(number))
 
 
-def _bare(loader: rl.Loader, ahead: int, strategy: str = "DEFAULT") -> Iterator[Any]:
+def _bare(loader: rl.Loader, ahead: int, strategy: Literal["DEFAULT", "SPREAD"] = "DEFAULT") -> Iterator[Any]:
     """Ray tasks that only sleep, and return the arrays of one batch that was made before."""
     batch = {name: np.asarray(values) for name, values in loader.batch(0).items()}
-    task: Any = ray.remote(scheduling_strategy=strategy)(lambda: time.sleep(_BATCH_SECONDS) or batch)
+    sleep = _sleeping(_BATCH_SECONDS)
+    task: Any = ray.remote(scheduling_strategy=strategy)(lambda: sleep(batch))
     return _in_order(lambda _: task.remote(), ahead)
 
 
@@ -168,8 +179,8 @@ def short_batches(folder: str, seconds: float) -> dict[str, Any]:
 
 def _head_counts() -> collections.Counter[str]:
     """The requests that the GCS has handled, by their name, and the task events that it has got."""
-    session = Path(ray._private.worker._global_node.get_logs_dir_path())
-    text = (session / "gcs_server.out").read_text().rpartition("Gcs Debug state")[2]
+    node: Any = ray._private.worker._global_node
+    text = Path(node.get_logs_dir_path(), "gcs_server.out").read_text().rpartition("Gcs Debug state")[2]
     counts = collections.Counter[str]()
     for line in map(str.strip, text.splitlines()):
         name, found, rest = line.partition(".HandleRequestImpl - ")
@@ -226,16 +237,17 @@ def following(folder: str, seconds: float) -> dict[str, Any]:
     with autoscaling(cpus=2, most_nodes=8, idle_seconds=15) as address:
         ray.init(address)
         loader = _loader(folder, batch_seconds)
-        batches = loader.iter_torch_batches(repeat=True)
-        ids = [next(batches)["id"]]
-        noted = (ids.append(batch["id"]) or batch for batch in batches)
+        batches, taken = itertools.tee(loader.iter_torch_batches(repeat=True))
+        next(batches)
         for label, need, spans in (("1 CPU", 1, 8), ("then 8", 8, 18), ("then 1", 1, 18)):
             paces, held = [], []
+            began, before = time.perf_counter(), loader.stats()["steps_delivered"]
             for _ in range(spans):
-                paces.append(_take(noted, seconds, batch_seconds / need) * batch_seconds / need)
+                paces.append(_take(batches, seconds, batch_seconds / need) * batch_seconds / need)
                 held.append(int(ray.cluster_resources().get("CPU", 0)))
+            steps = loader.stats()["steps_delivered"] - before
             found[label] = {
-                "share of its pace": statistics.mean(paces),
+                "share of its pace": steps * batch_seconds / need / (time.perf_counter() - began),
                 "CPUs held, at most": max(held),
                 "at the end": held[-1],
                 "cpus_needed": loader.stats()["cpus_needed"],
@@ -243,7 +255,8 @@ def following(folder: str, seconds: float) -> dict[str, Any]:
                 "pace over time": [round(pace, 2) for pace in paces],
             }
         inline = _loader(folder, 0).with_options(engine="inline")
-        same = all((ours == batch["id"]).all() for ours, batch in zip(ids, inline, strict=False))
+        pairs = itertools.islice(zip(taken, inline, strict=False), loader.stats()["steps_delivered"])
+        same = all((ours[key] == theirs[key]).all() for ours, theirs in pairs for key in theirs)
         return found | {"the stream is the inline one": same, "recoveries": loader.stats()["recoveries"]}
 
 
