@@ -32,7 +32,7 @@ _BUSY = (
 )
 
 
-@ray.remote(enable_task_events=False)
+@ray.remote
 def _wait_for_cpu() -> None:
     pass
 
@@ -72,7 +72,9 @@ class Capacity:
         """
         cpus = 0 if urgent or self._starved else self._asked()
         spare_nodes = cpus > 0 and cpus * self.at_once * self._ranks < _FULL_SHARE * self._cpus
-        return {**self._args, "num_cpus": cpus, "scheduling_strategy": "DEFAULT" if spare_nodes else "SPREAD"}
+        strategy = "DEFAULT" if spare_nodes else "SPREAD"
+        # An event for each task would be work for the head node.
+        return {"enable_task_events": False, **self._args, "num_cpus": cpus, "scheduling_strategy": strategy}
 
     def room(self) -> Room:
         """One rank's share of the cluster's CPUs, and of a third of a node's object store."""

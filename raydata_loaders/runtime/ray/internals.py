@@ -116,9 +116,9 @@ def actors_outside_groups() -> list[tuple[str, dict[str, float]]]:
     """
     try:
         from ray._private.state import state
-        from ray.core.generated.gcs_pb2 import ActorTableData
 
-        actors = map(ActorTableData.FromString, state._connect_and_get_accessor().get_actor_table(None, "ALIVE"))
+        row = importlib.import_module("ray.core.generated.gcs_pb2").ActorTableData
+        actors = map(row.FromString, state._connect_and_get_accessor().get_actor_table(None, "ALIVE"))
         return [(each.node_id.hex(), dict(each.required_resources)) for each in actors if not each.placement_group_id]
     except (ImportError, AttributeError, TypeError):
         return []

@@ -68,7 +68,7 @@ def is_selected(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:
     """By Ray's `label_selector`, whose values are like `a`, `!a`, `in(a,b)` and `!in(a,b)`."""
     for key, term in selector.items():
         values = re.sub(r"^in\((.*)\)$", r"\1", term.removeprefix("!")).split(",")
-        if (labels.get(key) in map(str.strip, values)) == term.startswith("!"):
+        if (labels.get(key) in [value.strip() for value in values]) == term.startswith("!"):
             return False
     return True
 

@@ -18,8 +18,7 @@ from raydata_loaders.runtime.ray.capacity import Capacity
 from raydata_loaders.runtime.ray.shipping import Shipment
 from raydata_loaders.runtime.ray.task import explained, load_data
 
-# The pool retries. An event for each task would be work for the head node.
-_load_data = ray.remote(max_retries=0, enable_task_events=False)(load_data)
+_load_data = ray.remote(max_retries=0)(load_data)  # The pool retries.
 
 
 @dataclass(eq=False)
