@@ -135,10 +135,11 @@ class _Site:
         store = s3_server.uri(self._port, "store")
         # No node may copy the store, as if it were larger than their disks.
         loader = rl.token_loader(store, _SEQ_LEN, _BATCH_SIZE, limits={"staged_bytes": 1 << 20})
+        datasets: dict[str, Any] = {"train": _with_noise(loader)}
         result = ray.train.torch.TorchTrainer(
             _train,
             train_loop_config={"batches": batches, "progress": self.progress(run)},
-            datasets={"train": _with_noise(loader)},
+            datasets=datasets,
             dataset_config=rl.DataConfig(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers, resources_per_worker={"CPU": 0.25}, placement_strategy="SPREAD"
