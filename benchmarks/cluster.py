@@ -171,8 +171,9 @@ def short_batches(folder: str, seconds: float) -> dict[str, Any]:
         for label in list(sides):
             batches = sides.pop(label)
             steps = zip(*batches, strict=True)
-            collections.deque(itertools.islice(steps, 12 * cpus // len(batches)), 0)  # Workers start.
-            found[label] = len(batches) * _take(steps, 2 * seconds) * _BATCH_SECONDS / cpus
+            collections.deque(itertools.islice(steps, 16 * cpus // len(batches)), 0)  # Workers start.
+            _take(steps, 1)  # Batches come in waves, and so the timing begins as it ends, with the first of one.
+            found[label] = len(batches) * _take(steps, 4 * seconds) * _BATCH_SECONDS / cpus
             del batches, steps
     return found
 

@@ -105,4 +105,4 @@ class Need:
         at_once = min(max(1, _HEADROOM * self.tasks()), room.tasks)
         ahead = max(at_once * (1 + prefetch), at_once + self._burst)
         self._ahead = max(min(ahead, room.tasks), self._ahead)
-        return Room(max(room.parallel, math.ceil(at_once)), math.ceil(self._ahead), room.size)
+        return Room(max(room.parallel, math.ceil(at_once)), math.ceil(self._ahead), room.size, room.nodes)

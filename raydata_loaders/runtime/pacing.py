@@ -28,6 +28,10 @@ class Aim(NamedTuple):
         size = int(self.size * min(max(1, count / 32), 4))
         return self._replace(seconds=max(self.seconds, 0.005 * count), size=size)
 
+    def for_nodes(self, count: int) -> Aim:
+        """Across nodes Ray spends twice as much on a task, and one rank may have to feed very many CPUs."""
+        return self if count == 1 else self._replace(seconds=max(self.seconds, 1))
+
     def steps(self, step_seconds: float, step_bytes: float) -> float:
         usual = min(self.seconds / step_seconds, self.size / step_bytes)
         return max(usual, min(self.least_seconds / step_seconds, 2 * self.size / step_bytes))
@@ -122,7 +126,7 @@ class Pacer:
         fitting = room.size / step_bytes
         # Growing with what has been consumed keeps the first batches close together, and a peek cheap.
         ahead = min(fitting, 16 * done + 16)
-        aim = (OVER_THE_NETWORK if self._remote else self._aim).for_datasets(self._datasets)
+        aim = (OVER_THE_NETWORK if self._remote else self._aim).for_datasets(self._datasets).for_nodes(room.nodes)
         steps = min(aim.steps(step_seconds, step_bytes), _MOST_STEPS)
         steps = max(1, int(min(steps, fitting / 2, max(ahead / room.tasks, done))))
         if start > done and start - done + steps > max(ahead, 2):

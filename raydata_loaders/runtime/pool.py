@@ -35,11 +35,12 @@ class Plain(functools.partial[Any]):
 
 
 class Room(NamedTuple):
-    """How many tasks should run at once, how many may be in flight, and the bytes that their results may take."""
+    """How many tasks should run at once, how many may be in flight, the bytes of their results, and the nodes."""
 
     parallel: int
     tasks: int
     size: int
+    nodes: int = 1
 
 
 class Work(Protocol):

@@ -174,6 +174,11 @@ def test_tasks_start_at_one_step_and_grow_to_the_aim_in_seconds_or_bytes():
         assert sizes[0] == 1 and max(sizes) <= aim and min(sizes[20:]) >= aim - 1
 
 
+def test_on_several_nodes_tasks_take_a_second_but_make_no_more_bytes():
+    for seconds, size, steps in ((0.3, 1, 3), (0.0001, 99, 10)):
+        assert set(paced(seconds, size, Room(2, 6, 10**9, nodes=4))[0][20:]) == {steps}
+
+
 def test_a_task_that_would_be_too_short_makes_up_to_twice_the_bytes():
     for seconds, aim in ((0.01, 10), (0.0025, 16), (0.0001, 20)):
         sizes = paced(seconds, 99, Room(2, 6, 10**9), least_seconds=0.04)[0]

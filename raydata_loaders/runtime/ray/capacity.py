@@ -83,8 +83,8 @@ class Capacity:
         parallel = max(1, math.ceil(self._cpus / (self._asked() or 1) / self._ranks))
         if self._oversized or not self._asked() or (self._probe_waits() and self._starved):
             # Such tasks do not queue: each that is in flight takes a process.
-            return Room(parallel, parallel + min(1, self._prefetch), self._size)
-        return Room(parallel, parallel * (1 + self._prefetch), self._size)
+            return Room(parallel, parallel + min(1, self._prefetch), self._size, self.nodes)
+        return Room(parallel, parallel * (1 + self._prefetch), self._size, self.nodes)
 
     def _look(self) -> None:
         resources = ray.cluster_resources()
