@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
+from moto.s3.models import s3_backends
 from moto.server import ThreadedMotoServer
 
 KEY, SECRET = "testkey4711", "testsecret0815"
@@ -99,6 +100,7 @@ class Server(ThreadingHTTPServer):
 @contextlib.contextmanager
 def serve():
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    s3_backends.reset()  # All servers of a process share their objects.
     moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     moto.start()
     with Server(("127.0.0.1", 0), Proxy) as proxy:

@@ -4,7 +4,7 @@ from raydata_loaders.files import disk
 from tests import s3
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def server():
     with s3.serve() as proxy:
         yield proxy
