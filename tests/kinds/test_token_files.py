@@ -131,7 +131,7 @@ def test_where_a_scan_cuts_files_and_long_documents_does_not_change_the_rows(tri
     options = {"eos": 0 if kind == "ended" else None, "packing": rng.choice(["best_fit", "concat"])}
 
     def streams(path):
-        loader = load(path, **options)
+        loader = load(path, **options, shuffle_run=1)
         parts = loader.split([0.5, 0.5], stable=False) + ([] if kind == "unmarked" else loader.split([0.5, 0.5]))
         return [batch for each in (loader, *parts) for batch in each]
 
