@@ -188,6 +188,28 @@ def test_after_short_tasks_those_in_flight_end_by_themselves(ray_cluster, monkey
         assert ray.get(handle.ref, timeout=0)
 
 
+def test_after_longer_tasks_the_queued_ones_are_cancelled_and_the_running_ones_end(ray_cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(handover, "_SHORT_SECONDS", 0)
+    monkeypatch.setattr(handover, "_LONG_SECONDS", 60)
+    monkeypatch.setattr(handover, "_GRACE_SECONDS", 60)
+    go = tmp_path / "go"
+
+    def until_told(shared):
+        while not go.exists():
+            time.sleep(0.01)
+
+    with contextlib.closing(LendingWorkers(None, {}, 1, 2)) as workers:
+        result_of(workers, filling(1))
+        *running, queued = [workers.submit(until_told) for _ in range(workers.room().parallel + 1)]
+        workers.cancel(queued)
+        with pytest.raises(ray.exceptions.TaskCancelledError):
+            ray.get(queued.ref, timeout=60)
+        go.touch()
+        for handle in reversed(running):
+            workers.cancel(handle)
+            assert ray.get(handle.ref, timeout=0)
+
+
 def test_what_does_not_fit_in_a_segment_goes_through_the_object_store(ray_cluster):
     def task(shared):
         return filling(1)(shared), np.full(segments.SEGMENT_BYTES, 2, np.uint8), np.full(1 << 20, 3, np.uint8)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import math
 import pickle
 import threading
 import time
@@ -29,6 +31,7 @@ _MOST_LENT = 32  # to tasks, at once
 _MOST_IN_USE = 32  # in a process. Each takes two file descriptors, and a `collate_fn` may keep any number.
 _MOST_SPARE = 4
 _SHORT_SECONDS = 0.06
+_LONG_SECONDS = 2
 _GRACE_SECONDS = 0.25
 
 
@@ -151,7 +154,8 @@ class LendingWorkers(RayWorkers):
         self._returned: list[Segment] = []
         self._in_place = True
         self._small = False  # the last result
-        self._short = False  # the last task
+        self._open: list[Try] = []  # in the order of their submission
+        self._last_seconds = math.inf
         self._grace_ends: float | None = None
 
     def _segment(self) -> Segment | None:
@@ -167,6 +171,10 @@ class LendingWorkers(RayWorkers):
         return None
 
     def submit(self, task: Task, urgent: bool = False) -> Try:
+        self._open.append(self._submit(task, urgent))
+        return self._open[-1]
+
+    def _submit(self, task: Task, urgent: bool) -> Try:
         partial = Plain if isinstance(task, Plain) else functools.partial
         if self._small:
             return super().submit(partial(_run_small, task), urgent)
@@ -177,9 +185,10 @@ class LendingWorkers(RayWorkers):
         return handle
 
     def result(self, handle: Try) -> tuple[Any, float]:
+        self._forget(handle)
         segment = self._lent.pop(handle, None)
         result, seconds = super().result(handle)
-        self._short = seconds < _SHORT_SECONDS
+        self._last_seconds = seconds
         self._grace_ends = None
         is_parcel = isinstance(result, _Parcel)
         self._small = not result.parts if is_parcel else isinstance(result, bytes)
@@ -201,13 +210,29 @@ class LendingWorkers(RayWorkers):
         self._lent.pop(handle, None)  # Its task may go on writing.
         if force or cluster.session() != self._session or not self._ends_by_itself(handle):
             super().cancel(handle, force)
+        self._forget(handle)
+
+    def _forget(self, handle: Try) -> None:
+        self._open = [other for other in self._open if other is not handle]
 
     def _ends_by_itself(self, handle: Try) -> bool:
-        """Ray aborts this process if a task is cancelled just as its reply comes in. Short tasks often are."""
-        if self._grace_ends is None:
-            self._grace_ends = time.monotonic() + (_GRACE_SECONDS if self._short else 0)
-        return self.finished([handle], max(0, self._grace_ends - time.monotonic())) is not None
+        """Ray aborts this process if a task is cancelled just as its reply comes in. So one near its end is awaited."""
+        seconds = 0.0
+        if self._may_end_soon(handle):
+            self._grace_ends = self._grace_ends or time.monotonic() + _GRACE_SECONDS + self._last_seconds
+            seconds = max(0, self._grace_ends - time.monotonic())
+        return self.finished([handle], seconds) is not None
+
+    def _may_end_soon(self, handle: Try) -> bool:
+        """Any of a queue of short tasks, and of longer ones those at its head."""
+        if self._last_seconds > _LONG_SECONDS:
+            return False
+        earlier = list(itertools.takewhile(lambda other: other is not handle, self._open))
+        unfinished = len(earlier) - self.count_finished(earlier) if earlier else 0
+        return self._last_seconds < _SHORT_SECONDS or unfinished < self.room().parallel
 
     def close(self) -> None:
-        self._lent, self._returned = {}, []
+        self._lent = {}
+        self._returned = []
+        self._open = []
         super().close()
