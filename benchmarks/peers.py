@@ -106,17 +106,6 @@ def _ray_data() -> Any:
     return ray.data
 
 
-def bytes_ray_data(folder: Path) -> Iterator[Any]:
-    """Read and cut into windows once; then mask in `map_batches` and shuffle in the iterator."""
-    files = _ray_data().read_binary_files(list(map(str, _files(folder, ".py"))), override_num_blocks=8)
-    windows = files.map_batches(lambda batch: _windows(batch["bytes"])).materialize()
-    masked = windows.randomize_block_order().map_batches(_mask)
-    batches = forever(
-        lambda: masked.iter_torch_batches(batch_size=64, local_shuffle_buffer_size=8192, prefetch_batches=4)
-    )
-    return ([_scaled(values) for values in batch.values()] for batch in batches)
-
-
 # Chess
 
 
@@ -200,20 +189,6 @@ def sentences_data_loader(folder: Path, workers: int) -> Iterator[Any]:
     rows = list(map(torch.from_numpy, arrays))
     buckets = np.array_split(np.argsort([len(row) for row in arrays], kind="stable"), 16)
     return data_loader(lambda ids: _padded([rows[at] for at in ids.tolist()]), buckets, 32, workers)
-
-
-def sentences_ray_data(folder: Path) -> Iterator[Any]:
-    """Tokenize once; then shuffle in the iterator and pad in `collate_fn`. It does not bucket."""
-    import pyarrow as pa
-
-    lines = _ray_data().read_text(str(folder / "corpus.txt"))
-    tokens = lines.map_batches(lambda batch: pa.table({"text": _token_ids(batch["text"])})).materialize()
-
-    def collate(batch: dict[str, np.ndarray]) -> Any:
-        return _padded([torch.from_numpy(row) for row in batch["text"]])
-
-    options = {"batch_size": 32, "local_shuffle_buffer_size": 8192, "prefetch_batches": 4, "collate_fn": collate}
-    return forever(lambda: tokens.randomize_block_order().iter_torch_batches(**options))
 
 
 # Audio

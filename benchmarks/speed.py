@@ -47,8 +47,7 @@ def peer(function: str, folder: str, workers: int | None, seconds: float) -> dic
     from benchmarks import peers
 
     batches = getattr(peers, function)(Path(folder), *([] if workers is None else [workers]))
-    slow_start = function.endswith("ray_data")
-    return {"rate": rate(batches, 3 if slow_start else 1.5, 2 * seconds if slow_start else seconds)}
+    return {"rate": rate(batches, 1.5, seconds)}
 
 
 def _contenders(name: str, folder: Path, cache: Path, store: Path | None, args: argparse.Namespace) -> dict[str, Any]:

@@ -33,7 +33,6 @@ WORKLOADS = {
         functools.partial(rl.byte_loader, context_size=1024, batch_size=64),
         {
             "per-sample Python": ("bytes_by_sample", _ONE),
-            "plain Ray Data": ("bytes_ray_data", _ONE),
             "DataLoader, vectorised": ("bytes_data_loader", _ANY),
         },
     ),
@@ -51,7 +50,7 @@ WORKLOADS = {
     "sentences": Workload(
         data.sentences,
         functools.partial(rl.sentence_loader, batch_size=32, bucket_order="text", bucket_structure=[16]),
-        {"DataLoader, pad_sequence": ("sentences_data_loader", _ANY), "plain Ray Data": ("sentences_ray_data", _ONE)},
+        {"DataLoader, pad_sequence": ("sentences_data_loader", _ANY)},
     ),
     "audio": Workload(
         data.clips,
