@@ -71,3 +71,8 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # All is imported by now, so no collection needs to look through it again.
+
+
+def pytest_make_parametrize_id(val, argname):
+    """A compressed file holds the time, and the processes of a run must give each test the same name."""
+    return argname if isinstance(val, bytes) else None
