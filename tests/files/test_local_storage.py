@@ -42,7 +42,8 @@ def test_shards_beyond_the_limit_on_maps_are_read_and_none_stays_open(recipe, tm
     monkeypatch.setattr(maps, "MOST_MAPS", 3)
     loader = load(tmp_path / "store", engine="inline")
     assert_same(loader, expected)
-    assert len(maps._maps) == 3 and not [f for f in psutil.Process().open_files() if f.path.endswith(".arrow")]
+    assert len(maps._maps) == 3
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path / "store"))]
 
 
 def test_a_file_replaced_by_one_of_the_same_size_and_mtime_is_scanned_and_prepared_anew(tmp_path):

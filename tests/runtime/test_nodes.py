@@ -72,7 +72,8 @@ def test_large_rows_reach_a_trainer_from_its_own_node_and_from_others(cluster, t
 
 
 def test_tasks_gather_on_one_node_while_the_need_is_small_and_spread_once_it_is_large(cluster):
-    workers = RayWorkers(None, {"num_cpus": 0.1, "resources": {"data": 0.01}}, ranks=1, prefetch=2)
+    """Until a node's next report, Ray counts every task that it sent there. So all of them must fit in half a node."""
+    workers = RayWorkers(None, {"num_cpus": 0.01, "resources": {"data": 0.01}}, ranks=1, prefetch=2)
 
     def nodes_used(at_once):
         workers.room()
@@ -81,7 +82,7 @@ def test_tasks_gather_on_one_node_while_the_need_is_small_and_spread_once_it_is_
         return {workers.result(handle)[0] for handle in where}
 
     processes.until(lambda: len(nodes_used(1)) == 1, 30)  # Ray's view of the nodes lags behind the test before.
-    assert len(nodes_used(30)) == 2
+    assert len(nodes_used(300)) == 2
 
 
 def test_keys_from_the_environment_reach_other_nodes_and_no_pickle_state_checkpoint_or_log(

@@ -330,7 +330,7 @@ def test_the_pool_grows_while_the_trainer_waits_for_it_but_leaves_the_tasks_a_cp
     batches = base.map_batches(model, fn_constructor_args=(2, 0.1), compute=compute).iter_torch_batches(repeat=True)
     next(batches)
     assert len(pids(log)) == 1
-    processes.until(lambda: next(batches) and len(pids(log)) == grown)
+    processes.until(lambda: take(batches, 20) and len(pids(log)) == grown)
     take(batches, 60 * grown)
     assert len(pids(log)) == len(actors()) == grown
 
