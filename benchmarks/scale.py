@@ -15,7 +15,7 @@ import numpy as np
 import raydata_loaders as rl
 from benchmarks import speed
 from benchmarks.data import once
-from benchmarks.measure import isolated, rate
+from benchmarks.measure import isolated, pinned, rate
 from benchmarks.workloads import WORKLOADS, files_of
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.loader import maker_of
@@ -116,7 +116,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             folder = files_of(name, args.scratch, args.audio, f"-{factor}x", **{unit: amount * factor})
             place: dict[str, Any] = {"name": name, "folder": folder, "cache": f"{folder}-cache"}
             note(f"{name} {factor}x set-up", isolated(speed.set_up, **place, store=f"{folder}-store"))
-            note(f"{name} {factor}x", isolated(steady, **place, seconds=args.seconds))
+            os.sync()  # The set-up's writes would compete with the timing.
+            with pinned(folder, place["cache"]):
+                note(f"{name} {factor}x", isolated(steady, **place, seconds=args.seconds))
     if "audio" in args.workloads:
         folder = args.scratch / "audio-1x"
         for cores in (1, 2):
