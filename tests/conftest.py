@@ -42,6 +42,15 @@ def cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def only_marked_tests_start_ray(request):
+    from raydata_loaders.runtime.ray.cluster import session
+
+    before = session()
+    yield
+    assert request.node.get_closest_marker("cluster") or session() == before, "Use ray_cluster, or engine='inline'."
+
+
 @pytest.fixture(scope="module")
 def ray_cluster():
     """The embedded Ray, for the tests of one module."""

@@ -23,7 +23,7 @@ def by_rank(step):
     return [(rank, sample) for rank, batch in enumerate(step) for sample in batch["id"][batch["valid"]].tolist()]
 
 
-def test_inspect_shows_what_a_choice_kept_of_each_class_and_its_line_makes_that_loader(cli, tmp_path):
+def test_inspect_shows_what_a_choice_kept_of_each_class_and_its_line_makes_that_loader(cli, ray_cluster, tmp_path):
     rows, calls = plain_rows(), "filter((field('n') > 3) & (field('label') != 'd')).resample('label', epoch_samples=90)"
     arguments = ["inspect", as_files(rows, tmp_path), *COLUMNS, "--choose", calls, "--batch", 1]
     found = json.loads(cli(*arguments, "--json"))
