@@ -20,7 +20,7 @@ import raydata_loaders as rl
 from raydata_loaders import buffers
 from raydata_loaders.files import segments
 from raydata_loaders.runtime import pacing, tensors
-from raydata_loaders.runtime.ray import handover
+from raydata_loaders.runtime.ray import cancelling, handover
 from raydata_loaders.runtime.ray.handover import LendingWorkers
 from tests import processes
 
@@ -180,7 +180,7 @@ def test_a_cancelled_task_that_goes_on_writing_spoils_no_later_block(ray_cluster
 
 def test_after_short_tasks_those_in_flight_end_by_themselves(ray_cluster, monkeypatch):
     monkeypatch.setattr(handover, "_SHORT_SECONDS", 60)
-    monkeypatch.setattr(handover, "_GRACE_SECONDS", 60)
+    monkeypatch.setattr(cancelling, "_GRACE_SECONDS", 60)
     with contextlib.closing(LendingWorkers(None, {}, 1, 2)) as workers:
         result_of(workers, filling(1))
         handle = workers.submit(lambda shared: time.sleep(0.2))
@@ -191,7 +191,7 @@ def test_after_short_tasks_those_in_flight_end_by_themselves(ray_cluster, monkey
 def test_after_longer_tasks_the_queued_ones_are_cancelled_and_the_running_ones_end(ray_cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(handover, "_SHORT_SECONDS", 0)
     monkeypatch.setattr(handover, "_LONG_SECONDS", 60)
-    monkeypatch.setattr(handover, "_GRACE_SECONDS", 60)
+    monkeypatch.setattr(cancelling, "_GRACE_SECONDS", 60)
     go = tmp_path / "go"
 
     def until_told(shared):

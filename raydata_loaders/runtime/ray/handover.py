@@ -8,7 +8,6 @@ import itertools
 import math
 import pickle
 import threading
-import time
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,7 +20,6 @@ from raydata_loaders import buffers
 from raydata_loaders.files import segments
 from raydata_loaders.files.segments import SEGMENT_BYTES, Segment, Ticket, count_in_use, span_within
 from raydata_loaders.runtime.pool import Plain, Task
-from raydata_loaders.runtime.ray import cluster
 from raydata_loaders.runtime.ray.workers import RayWorkers, Try
 
 _ALIGNMENT = 64
@@ -32,7 +30,6 @@ _MOST_IN_USE = 32  # in a process. Each takes two file descriptors, and a `colla
 _MOST_SPARE = 4
 _SHORT_SECONDS = 0.06
 _LONG_SECONDS = 2
-_GRACE_SECONDS = 0.25
 
 
 class _Parcel(NamedTuple):
@@ -156,7 +153,6 @@ class LendingWorkers(RayWorkers):
         self._small = False  # the last result
         self._open: list[Try] = []  # in the order of their submission
         self._last_seconds = math.inf
-        self._grace_ends: float | None = None
 
     def _segment(self) -> Segment | None:
         if len(self._lent) >= _MOST_LENT or count_in_use() >= _MOST_IN_USE:
@@ -189,7 +185,6 @@ class LendingWorkers(RayWorkers):
         segment = self._lent.pop(handle, None)
         result, seconds = super().result(handle)
         self._last_seconds = seconds
-        self._grace_ends = None
         is_parcel = isinstance(result, _Parcel)
         self._small = not result.parts if is_parcel else isinstance(result, bytes)
         if isinstance(result, bytes):
@@ -208,20 +203,14 @@ class LendingWorkers(RayWorkers):
 
     def cancel(self, handle: Try, force: bool = False) -> None:
         self._lent.pop(handle, None)  # Its task may go on writing.
-        if force or cluster.session() != self._session or not self._ends_by_itself(handle):
-            super().cancel(handle, force)
+        super().cancel(handle, force)
         self._forget(handle)
 
     def _forget(self, handle: Try) -> None:
         self._open = [other for other in self._open if other is not handle]
 
-    def _ends_by_itself(self, handle: Try) -> bool:
-        """Ray aborts this process if a task is cancelled just as its reply comes in. So one near its end is awaited."""
-        seconds = 0.0
-        if self._may_end_soon(handle):
-            self._grace_ends = self._grace_ends or time.monotonic() + _GRACE_SECONDS + self._last_seconds
-            seconds = max(0, self._grace_ends - time.monotonic())
-        return self.finished([handle], seconds) is not None
+    def _seconds_to_end(self, handle: Try) -> float:
+        return self._grace.seconds_left(self._last_seconds) if self._may_end_soon(handle) else 0
 
     def _may_end_soon(self, handle: Try) -> bool:
         """Any of a queue of short tasks, and of longer ones those at its head."""

@@ -18,7 +18,7 @@ from raydata_loaders.batches.maker import BlockMaker, Chain
 from raydata_loaders.errors import Outage
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Followed, Room, Stall, StandBy, Task
-from raydata_loaders.runtime.ray import cluster
+from raydata_loaders.runtime.ray import cancelling, cluster
 from raydata_loaders.runtime.ray.crew import DEPTH
 from raydata_loaders.runtime.ray.lease import lease_for
 from raydata_loaders.runtime.ray.naming import content_hash, pool_name
@@ -142,8 +142,8 @@ class StagedWorkers(RayWorkers):
         if not isinstance(handle, _StagedTry) or cluster.session() != self._session:
             return super().cancel(handle, force)
         for call in reversed(handle.calls):
-            ray.cancel(call, recursive=False)  # What a keeper starts during a call is not that call's alone.
-        ray.cancel(handle.read, force=force)
+            cancelling.cancel(call, recursive=False)  # What a keeper starts during a call is not that call's alone.
+        cancelling.cancel(handle.read, force, wait=0 if force else self._seconds_to_end(handle))
         self._note_cancelled(handle, force)
 
     def stalled(self, waited: float) -> Stall:

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Crash, Plain, Room, Stall, Task
-from raydata_loaders.runtime.ray import cluster
+from raydata_loaders.runtime.ray import cancelling, cluster
 from raydata_loaders.runtime.ray.capacity import Capacity
 from raydata_loaders.runtime.ray.shipping import Shipment
 from raydata_loaders.runtime.ray.task import explained, load_data
@@ -36,6 +36,7 @@ class RayWorkers:
         self._shipment = Shipment(shared, self._ranks)
         self._capacity = Capacity(remote_args, self._ranks, prefetch)
         self._remotes: dict[tuple[float, str, int], Any] = {}
+        self._grace = cancelling.Grace()
 
     def room(self) -> Room:
         return self._capacity.room()
@@ -84,6 +85,7 @@ class RayWorkers:
             if not crash.suspect:
                 self._put_own()
             raise
+        self._grace = cancelling.Grace()
         return result, seconds
 
     def _get(self, handle: Try) -> tuple[Any, float]:
@@ -98,10 +100,13 @@ class RayWorkers:
 
     def cancel(self, handle: Try, force: bool = False) -> None:
         if cluster.session() == self._session:
-            ray.cancel(handle.ref, force=force)
+            cancelling.cancel(handle.ref, force, wait=0 if force else self._seconds_to_end(handle))
             self._note_cancelled(handle, force)
         else:
             cluster.keep_for_good(handle)
+
+    def _seconds_to_end(self, handle: Try) -> float:
+        return self._grace.seconds_left()
 
     def _note_cancelled(self, handle: Try, force: bool) -> None:
         """The pool uses force on the tries that lost."""
