@@ -143,8 +143,7 @@ class StagedWorkers(RayWorkers):
             return super().cancel(handle, force)
         for call in reversed(handle.calls):
             cancelling.cancel(call, recursive=False)  # What a keeper starts during a call is not that call's alone.
-        cancelling.cancel(handle.read, force, wait=0 if force else self._seconds_to_end(handle))
-        self._note_cancelled(handle, force)
+        self._cancel_task(handle, handle.read, force)
 
     def stalled(self, waited: float) -> Stall:
         reads = [handle.read for handle in self._awaited if isinstance(handle, _StagedTry)]

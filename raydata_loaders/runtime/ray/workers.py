@@ -100,16 +100,16 @@ class RayWorkers:
 
     def cancel(self, handle: Try, force: bool = False) -> None:
         if cluster.session() == self._session:
-            cancelling.cancel(handle.ref, force, wait=0 if force else self._seconds_to_end(handle))
-            self._note_cancelled(handle, force)
+            self._cancel_task(handle, handle.ref, force)
         else:
             cluster.keep_for_good(handle)
 
     def _seconds_to_end(self, handle: Try) -> float:
         return self._grace.seconds_left()
 
-    def _note_cancelled(self, handle: Try, force: bool) -> None:
+    def _cancel_task(self, handle: Try, ref: Any, force: bool) -> None:
         """The pool uses force on the tries that lost."""
+        cancelling.cancel(ref, force, wait=0 if force else self._seconds_to_end(handle))
         if force and not handle.urgent:
             self._capacity.overtaken()
 
