@@ -53,13 +53,6 @@ def as_ragged(ids: pa.LargeListArray) -> Ragged:
     return Ragged(ids.flatten().cast(pa.int32()).to_numpy(), np.diff(ids.offsets.to_numpy()))
 
 
-def subword_ids(tokenizer: Tokenizer, texts: pa.Array, counts: Counter[str]) -> pa.LargeListArray:
-    """Of texts, or of lists of words."""
-    ids, cut = tokenizer.encode_marked(texts)
-    counts["texts_cut_by_tokenizer"] += cut
-    return pa.LargeListArray.from_arrays(bounds(ids.lengths), pa.array(ids.values, pa.int32()))
-
-
 @dataclass(frozen=True)
 class Tokenizing:
     """The keywords `tokenizer=` and `vocab=`. `rules` is None if the user gave no dict."""
@@ -121,7 +114,7 @@ class Tokenizing:
     def split(self, texts: pa.LargeStringArray, counts: Counter[str]) -> pa.LargeListArray:
         """The tokens of each text: strings, or a Hugging Face tokenizer's ids with its special tokens."""
         if self.subwords:
-            return subword_ids(self.subwords, normalized(texts, lowercase=False), counts)
+            return self.subwords.encode_marked(normalized(texts, lowercase=False), counts)
         if self.characters:
             return split_characters(texts, self.lowercase)
         return split_words(texts, self.lowercase, bool(self.rules and self.rules.split_unk))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import pickle
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from raydata_loaders.arrays import Ragged
+from raydata_loaders.arrays import Ragged, bounds
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, need, some
 from raydata_loaders.files.location import resolve
@@ -87,7 +88,7 @@ class Tokenizer:
         # `exact` keys the cache. `summary` goes into states and stores, so it must outlast library upgrades.
         self.exact = self._own.exact
         self.summary = digest([self.table, self._probed])
-        self.specials = {token.content: at for at, token in self._own.added_tokens().items() if token.special}
+        self.specials = {token.content: at for at, token in self._own.added_tokens.items() if token.special}
         # A bare tokenizer does not say which token ends a text.
         ends = [self.specials[name] for name in _END_NAMES if name in self.specials]
         self.eos: int | None = getattr(tokenizer, "eos_token_id", ends[0] if len(ends) == 1 else None)
@@ -118,15 +119,17 @@ class Tokenizer:
         return around[len(os.path.commonprefix([around, self._probed])) :]
 
     def id_of(self, token: str) -> int | None:
-        return self._own.id_of(token)
+        return self._own.tokenizer.get_vocab().get(token)
 
     def encode(self, texts: pa.LargeStringArray) -> Ragged:
         """With no special tokens around them."""
         return self._own.encode(texts.to_pylist(), marked=False)[0]
 
-    def encode_marked(self, texts: pa.LargeStringArray | pa.LargeListArray) -> tuple[Ragged, int]:
-        """Texts or lists of words with the special tokens around each, and how many were cut."""
-        return self._own.encode(texts.to_pylist(), marked=True, words=pa.types.is_large_list(texts.type))
+    def encode_marked(self, texts: pa.LargeStringArray | pa.LargeListArray, counts: Counter[str]) -> pa.LargeListArray:
+        """Texts or lists of words with the special tokens around each. `counts` gets how many were cut."""
+        ids, cut = self._own.encode(texts.to_pylist(), marked=True, words=pa.types.is_large_list(texts.type))
+        counts["texts_cut_by_tokenizer"] += cut
+        return pa.LargeListArray.from_arrays(bounds(ids.lengths), pa.array(ids.values, pa.int32()))
 
     def encode_spans(self, texts: Sequence[str], spans: Spans) -> tuple[Ragged, Spans]:
         """As `encode`, and the tokens that lie in each of the texts' `spans` of characters."""

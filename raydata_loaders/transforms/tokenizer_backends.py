@@ -40,14 +40,9 @@ class Native:
             uncut = {} if truncation else {"truncation": None}
             self._encode = functools.partial(own.encode_batch, padding=None, **uncut)
         self.tokenizer = own
+        self.added_tokens = own.get_added_tokens_decoder()
         self._truncation = truncation
         self.exact = [hashlib.sha256(pickled).hexdigest(), specials_as_text, truncation]
-
-    def added_tokens(self) -> dict[int, Any]:
-        return self.tokenizer.get_added_tokens_decoder()
-
-    def id_of(self, token: str) -> int | None:
-        return self.tokenizer.token_to_id(token)
 
     def encode(self, texts: Texts, marked: bool, words: bool = False) -> tuple[Ragged, int]:
         """The ids, and how many texts were cut."""
@@ -99,15 +94,10 @@ class Called:
 
     def __init__(self, tokenizer: Any, target: bool) -> None:
         self.tokenizer = copy.deepcopy(tokenizer)  # Each call changes a tokenizer's settings.
+        self.added_tokens = self.tokenizer.added_tokens_decoder
         self._keyword = "text_target" if target else "text"
         _SamePickler(stream := io.BytesIO()).dump(self.tokenizer)
         self.exact = [hashlib.sha256(stream.getvalue()).hexdigest(), target]
-
-    def added_tokens(self) -> dict[int, Any]:
-        return self.tokenizer.added_tokens_decoder
-
-    def id_of(self, token: str) -> int | None:
-        return self.tokenizer.get_vocab().get(token)
 
     def encode(self, texts: Texts, marked: bool, words: bool = False) -> tuple[Ragged, int]:
         options = {"add_special_tokens": marked, "is_split_into_words": words, "return_attention_mask": False}

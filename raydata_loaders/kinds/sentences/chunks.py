@@ -16,7 +16,7 @@ from raydata_loaders.arrays import bounds
 from raydata_loaders.columns import labels
 from raydata_loaders.columns.arrow_types import canonical
 from raydata_loaders.columns.codebook import save_table
-from raydata_loaders.columns.texts import Tokenizing, count_blank, subword_ids
+from raydata_loaders.columns.texts import Tokenizing, count_blank
 from raydata_loaders.columns.vocab import normalized
 from raydata_loaders.errors import BadData
 from raydata_loaders.formats.dialect import Dialect
@@ -158,7 +158,7 @@ class ChunkWriter:
         if len(corpus.text) > 1 and not corpus.target:
             problem = f"{name} holds lists of words, whose pieces would no longer line up with the other lists"
             raise BadData(problem, "Drop tokenizer=, or name only this column with text=")
-        return subword_ids(tokenizing.subwords, words, self.counts)
+        return tokenizing.subwords.encode_marked(words, self.counts)
 
     def _tokens(self, name: str, table: pa.Table) -> pa.Array:
         values, tokenizing = table[name].combine_chunks(), self._corpus.tokenizing_of(name)
