@@ -19,7 +19,7 @@ from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.protocols import Rows, Storage
 from raydata_loaders.index.reader import BadRows, Reader, Request
 from raydata_loaders.index.store.shards import Samples
-from raydata_loaders.kinds.tokens.scan import CONTINUES, LABELLED, PLACE, TOKENS, VERSION, TokenMeta, bad_id, outside
+from raydata_loaders.kinds.tokens.scan import CONTINUES, LABELLED, PLACE, TOKENS, VERSION, TokenMeta, bad_rows
 from raydata_loaders.plan.packing import Pieces, overlaps
 from raydata_loaders.plan.state import Identity
 from raydata_loaders.transforms.draws import hashes
@@ -174,15 +174,9 @@ class TokenReader(Reader):
         fetched = self.fetch(gather, pieces.documents, pieces.skips, pieces.lengths, to)
         ids, labelled = copy_tokens([fetched], size, self.dtype, self.meta.masked)
         ids[padding] = 0
-        return Tokens(ids, labelled, self._bad_pieces(ids, pieces.documents, to))
-
-    def _bad_pieces(self, tokens: np.ndarray, ids: np.ndarray, to: np.ndarray) -> BadRows:
-        """The pieces, of the documents `ids` and from `to` on, that hold an id which the scan would have refused."""
-        if not self.meta.token_files or not len(wrong := outside(tokens, self.meta.size)):
-            return {}
-        pieces, firsts = np.unique(to.searchsorted(wrong, side="right") - 1, return_index=True)
-        found = zip(pieces.tolist(), tokens[wrong[firsts]].tolist(), strict=True)
-        return {at: self.skipped(int(ids[at]), *bad_id(value, self.meta.size).args) for at, value in found}
+        faults = bad_rows(ids, to, self.meta.size) if self.meta.token_files else {}
+        bad = {at: self.skipped(int(pieces.documents[at]), *fault.args) for at, fault in faults.items()}
+        return Tokens(ids, labelled, bad)
 
     def row_bytes(self) -> int:
         return int(8 * len(self._columns) * self.catalog.summary(_LENGTH).mean)

@@ -89,6 +89,14 @@ def bad_id(value: int, size: int, where: str = "") -> BadData:
     return BadData(problem, "Mend it, and for a bare file check dtype=")
 
 
+def bad_rows(ids: np.ndarray, starts: np.ndarray, size: int) -> dict[int, BadData]:
+    """Of the rows that begin at `starts`, those with an id that is `outside`."""
+    if not len(wrong := outside(ids, size)):
+        return {}
+    rows, firsts = np.unique(starts.searchsorted(wrong, side="right") - 1, return_index=True)
+    return {row: bad_id(value, size) for row, value in zip(rows.tolist(), ids[wrong[firsts]].tolist(), strict=True)}
+
+
 class TokenScanner(Scanner):
     """Its `Found.info` is a `Seen`."""
 

@@ -22,12 +22,12 @@ from raydata_loaders.formats.names import NoColumn, find_column
 from raydata_loaders.formats.records import Records
 from raydata_loaders.formats.rows import Batch
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece
-from raydata_loaders.kinds.tokens import inputs, scan
+from raydata_loaders.kinds.tokens import inputs
 from raydata_loaders.kinds.tokens.chat_scan import scan_chats
 from raydata_loaders.kinds.tokens.documents import Documents
 from raydata_loaders.kinds.tokens.ends import Ends, item_of_each, repeated
 from raydata_loaders.kinds.tokens.masks import ATTENTION, MASKS, apply_masks, count_hidden
-from raydata_loaders.kinds.tokens.scan import LABELLED, Keywords, Seen, TokenMeta, TokenScanner
+from raydata_loaders.kinds.tokens.scan import LABELLED, Keywords, Seen, TokenMeta, TokenScanner, bad_rows
 from raydata_loaders.transforms.tokenizer import name_the_end
 
 PIECE_BYTES = (4 << 20, 32 << 20)  # A large file has larger pieces, as each leaves a file in the cache.
@@ -138,10 +138,7 @@ class TextScanner(TokenScanner):
             return repeated((), np.zeros(len(values), bool))
         lengths = pc.list_value_length(values).fill_null(0).to_numpy().astype(np.int64)
         ids = values.flatten().cast(pa.int64(), safe=False).fill_null(-1).to_numpy()
-        wrong = scan.outside(ids, self.size)
-        rows, firsts = np.unique(bounds(lengths).searchsorted(wrong, side="right") - 1, return_index=True)
-        for at, value in zip(rows.tolist(), ids[wrong[firsts]].tolist(), strict=True):
-            bad[at] = scan.bad_id(value, self.size)
+        bad |= bad_rows(ids, bounds(lengths), self.size)
         return Ragged(ids, lengths)
 
     def _mask_columns(self, piece: Piece, out: PartWriter) -> list[str]:
