@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from raydata_loaders.index.parts import FileRef, Span, Stored
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece
 from raydata_loaders.kinds.tokens import scan
 from raydata_loaders.kinds.tokens.scan import CONTINUES, PADDING, TOKENS, Keywords, Seen, TokenMeta, TokenScanner
+from raydata_loaders.kinds.tokens.text_scan import TextScanner
 from raydata_loaders.kinds.tokens.token_files import MegatronIndex, NoDtype, TokenFile, open_tokens
 
 # These three decide a fingerprint, through the number of samples and the ids that are looked at.
@@ -51,6 +52,9 @@ class FileScanner(TokenScanner):
         """`indexes` has the `.idx` of each file that has one."""
         super().__init__(keywords)
         self._indexes = indexes
+
+    def for_stored_table(self) -> TextScanner:
+        return TextScanner(self.keywords)
 
     def identity(self) -> Any:
         indexes = [(name, *index.stat) for name, index in self._indexes.items()]
@@ -186,18 +190,18 @@ class FileScanner(TokenScanner):
         out.write(len(lengths), light, {TOKENS: Stored(values, Coding(dtype), True, ends)})
         return Found(len(lengths), Seen(int(np.count_nonzero(light[CONTINUES].values))))
 
-    def meta(self, draft: Draft, continued: int) -> TokenMeta:
+    def meta(self, draft: Draft, seen: Sequence[tuple[int, Seen]], continued: int) -> TokenMeta:
         tokenizer, eos = self.keywords.tokenizer, self.keywords.eos
         by_dtype = {part.columns[TOKENS].values.dtype: number for number, part in draft.parts if number in draft.found}
         if len(by_dtype) > 1:
             listed = ", and ".join(f"{draft.shown(n or 0)} has {dtype} ids" for dtype, n in list(by_dtype.items())[:2])
             raise LoaderError(f"{listed}. If one tokenizer made them all, make a loader of each kind and mix them.")
-        unmarked = sorted({number for number, _, found in draft.pieces() if found.samples})
+        unmarked = sorted({number for number, _ in seen})
         searched = all(self._searched(draft.listing.names[number]) for number in unmarked)
         if searched and not any(found.info and Seen(*found.info).ends for _, _, found in draft.pieces()):
             problem = f"the end token, {eos}, is nowhere in the file, so it marks no documents there"
             fix = "Pass eos= the id that lies between its documents, if there is one"
             draft.notice("files_without_end_token", draft.shown(unmarked[0]), problem, fix, len(unmarked))
-        eos_first = any(Seen(*found.info).eos_first for _, _, found in draft.pieces() if found.samples)
+        eos_first = any(it.eos_first for _, it in seen)
         table = tokenizer.table if tokenizer else None
         return TokenMeta(table, self.size, eos, False, True, continued, bool(self._indexes), eos_first)

@@ -6,6 +6,7 @@ A stored sample is a document, or one stretch of a very long one. Where those ar
 from __future__ import annotations
 
 import abc
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -108,11 +109,6 @@ class TokenScanner(Scanner):
         self.keywords = keywords
         self.size = keywords.tokenizer.size if keywords.tokenizer else ID_LIMIT
 
-    def for_stored_table(self) -> Scanner:
-        from raydata_loaders.kinds.tokens.text_scan import TextScanner  # It derives from this class.
-
-        return TextScanner(self.keywords)
-
     def options(self) -> dict[str, Any]:
         given = self.keywords
         return {
@@ -134,15 +130,16 @@ class TokenScanner(Scanner):
         return [self.options(), exact, pad, LONGEST, VERSION]
 
     @abc.abstractmethod
-    def meta(self, draft: Draft, continued: int) -> TokenMeta: ...
+    def meta(self, draft: Draft, seen: Sequence[tuple[int, Seen]], continued: int) -> TokenMeta:
+        """`seen` is of each piece that has samples, with the number of its file."""
 
     def merge(self, draft: Draft, run: Runner) -> None:
-        pieces = [found for _, _, found in draft.pieces()]
-        continued = sum(Seen(*found.info).continued for found in pieces if found.samples)
-        draft.meta, draft.light = self.meta(draft, continued)._asdict(), [PLACE, CONTINUES]
+        seen = [(number, Seen(*found.info)) for number, _, found in draft.pieces() if found.samples]
+        continued = sum(it.continued for _, it in seen)
+        draft.meta, draft.light = self.meta(draft, seen, continued)._asdict(), [PLACE, CONTINUES]
         # Each piece of a table numbers its rows from 1.
         draft.arrays["rows_before"] = np.array([before for _, before, _ in draft.pieces()], np.int64)
-        draft.arrays["piece_starts"] = bounds([found.samples for found in pieces])
+        draft.arrays["piece_starts"] = bounds([found.samples for _, _, found in draft.pieces()])
 
 
 class Seen(NamedTuple):

@@ -71,6 +71,7 @@ class TextScanner(TokenScanner):
             )
         self._encoder = keywords.tokenizer or Bytes()
         self._eos = Bytes.eos if keywords.eos is None else keywords.eos
+        self._size_of_texts = max(self._encoder.size, self._eos + 1)
         ids = self._encoder.encode(pa.array(_BLANKS, pa.large_string())).values.tolist()
         blanks = tuple(each for each in ids if not self._encoder.decode([each]).strip())
         self._of_texts = Ends(*self._encoder.marks, self._eos, blanks)
@@ -110,7 +111,7 @@ class TextScanner(TokenScanner):
         return found._replace(counts=Counter(found.counts) + records.counts, lines=records.count)
 
     def _dtype(self, of_texts: bool) -> str:
-        size = max(self._encoder.size, self._eos + 1) if of_texts else self.size
+        size = self._size_of_texts if of_texts else self.size
         return "uint16" if size <= 1 << 16 else "int32"
 
     def _whole_file(self, file: File, documents: Documents, out: PartWriter) -> None:
@@ -191,9 +192,8 @@ class TextScanner(TokenScanner):
             labelled = _joined([*first, marks, last], kept, "bool").values
         documents.add(_joined([*before, body, closing], kept, self._dtype(texts)), batch.numbers[kept], labelled)
 
-    def _is_masked(self, draft: Draft) -> bool:
-        """Rows whose masks hide nothing are ordinary documents, which may be cut."""
-        masking = [number for number, _, found in draft.pieces() if found.samples and Seen(*found.info).masks]
+    def _is_masked(self, draft: Draft, masking: Sequence[int]) -> bool:
+        """Rows whose masks hide nothing are ordinary documents, which may be cut. The files `masking` have others."""
         if not (masking or self.keywords.masked):
             for _, part in draft.parts:
                 part.columns.pop(LABELLED, None)
@@ -205,20 +205,18 @@ class TextScanner(TokenScanner):
             )
         return True
 
-    def meta(self, draft: Draft, continued: int) -> TokenMeta:
+    def meta(self, draft: Draft, seen: Sequence[tuple[int, Seen]], continued: int) -> TokenMeta:
         given = self.keywords
-        seen = [(number, Seen(*found.info)) for number, _, found in draft.pieces() if found.samples]
         texts, ids = [number for number, it in seen if it.texts], [number for number, it in seen if it.ids]
         if texts and ids and not given.tokenizer:
             raise LoaderError(
                 f"{draft.shown(ids[0])} has lists of ids, and {draft.shown(texts[0])} has text, which would become "
                 "bytes. Pass the tokenizer that made the ids."
             )
-        masked = self._is_masked(draft)
+        masked = self._is_masked(draft, [number for number, it in seen if it.masks])
         if not (texts or given.tokenizer):
             return TokenMeta(None, self.size, given.eos, masked, False, continued)
-        size = max(self._encoder.size, self._eos + 1)
-        return TokenMeta(self._encoder.table, size, self._eos, masked, False, continued)
+        return TokenMeta(self._encoder.table, self._size_of_texts, self._eos, masked, False, continued)
 
 
 def _joined(parts: Sequence[Ragged], kept: np.ndarray, dtype: str) -> Ragged:
