@@ -26,6 +26,7 @@ _SPECIAL = ("<pad>", "<unk>", "<s>", "</s>")
 # itself, and so is each Chinese character, since that script has no spaces.
 _TOKEN = r"\p{Han}\p{M}*|[^\p{L}\p{M}\p{N}\p{Z}\s_\x{200C}\x{200D}]\p{M}*"
 _INVISIBLE = r"[\p{Z}\p{Cc}\x{200B}\x{FEFF}]+"
+_ODD_SPACE = r"[^\P{Z} ]|[\p{Cc}\x{200B}\x{FEFF}]"  # any of those but the plain space
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,11 @@ def split_words(texts: pa.LargeStringArray, lowercase: bool, split_unk: bool = F
     """The tokens of each text, as a list of strings. Corpora such as WikiText write the unknown token as <unk>."""
     array = normalized(texts, lowercase)
     spaced = pc.replace_substring_regex(array, f"({_TOKEN})" if split_unk else f"(<unk>|{_TOKEN})", r" \1 ")
+    has_odd_spaces = pc.match_substring_regex(array, _ODD_SPACE).true_count
     # Splitting at every space leaves empty strings, which costs less than a second pass to avoid.
-    pieces = pc.split_pattern_regex(spaced, _INVISIBLE) if _has_odd_spaces(array) else pc.split_pattern(spaced, " ")
+    pieces = pc.split_pattern_regex(spaced, _INVISIBLE) if has_odd_spaces else pc.split_pattern(spaced, " ")
     keep = pc.greater(pc.binary_length(pieces.flatten()), 0)
-    kept = np.concatenate([[0], np.cumsum(keep.to_numpy(zero_copy_only=False))])
+    kept = bounds(keep.to_numpy(zero_copy_only=False))
     return pa.LargeListArray.from_arrays(kept[pieces.offsets.to_numpy()], pieces.flatten().filter(keep))
 
 
@@ -85,10 +87,6 @@ def split_characters(texts: pa.LargeStringArray, lowercase: bool) -> pa.LargeLis
     starts = np.flatnonzero(data >> 6 != 0b10)  # In UTF-8, the other bytes continue a character.
     characters = pa.LargeStringArray.from_buffers(len(starts), *map(pa.py_buffer, (np.append(starts, len(data)), data)))
     return pa.LargeListArray.from_arrays(bounds(pc.utf8_length(texts).to_numpy()), characters)
-
-
-def _has_odd_spaces(array: pa.Array) -> bool:
-    return bool(pc.any(pc.match_substring_regex(array, r"[^\P{Z} ]|[\p{Cc}\x{200B}\x{FEFF}]")).as_py())
 
 
 class Vocab:

@@ -81,10 +81,7 @@ def repadded(column: Column, lengths: np.ndarray, fill: float) -> Column:
 
 def ragged(rows: Sequence[Any]) -> np.ndarray:
     """An object array `[N]` of arrays. `np.array` would stack them whenever their shapes happen to match."""
-    out = np.empty(len(rows), object)
-    for at, row in enumerate(rows):
-        out[at] = row
-    return out
+    return np.fromiter(rows, object, len(rows))
 
 
 def array_of(value: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,24 +33,18 @@ def _rows(given: Keywords, records: Records, piece: Piece) -> Iterator[Row]:
             yield from block.rows()
 
 
-def _marked(chats: Chats, rows: Iterator[Row], documents: Documents, out: PartWriter) -> Iterator[dict[int, Marked]]:
-    """Some good chats at a time, by the numbers of their rows."""
-    marked = {}
+def _marked(chats: Chats, rows: Iterator[Row], documents: Documents, out: PartWriter) -> Iterator[tuple[int, Marked]]:
+    """The good chats, with the numbers of their rows."""
     for number, values in rows:
         try:
             if isinstance(values, BadData):
                 raise values
             if chat := chat_of(*values):
-                marked[number] = chats.mark(chat)
+                yield number, chats.mark(chat)
             else:
                 documents.empty += 1
         except BadData as bad:
             out.reject(number, bad)
-        if len(marked) == _CHATS_AT_ONCE:
-            yield marked
-            marked = {}
-    if marked:
-        yield marked
 
 
 def scan_chats(
@@ -58,6 +53,7 @@ def scan_chats(
     chats, tokenizer = given.chats, given.tokenizer
     assert chats and tokenizer
     documents.texts = True
-    for some in _marked(chats, _rows(given, records, piece), documents, out):
+    marked = _marked(chats, _rows(given, records, piece), documents, out)
+    while some := dict(itertools.islice(marked, _CHATS_AT_ONCE)):
         ids, labelled = chats.encode(list(some.values()), tokenizer)
         documents.add(Ragged(ids.values.astype(dtype), ids.lengths), np.array(list(some)), labelled)

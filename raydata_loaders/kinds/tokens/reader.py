@@ -21,10 +21,10 @@ from raydata_loaders.index.reader import BadRows, Reader, Request
 from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.kinds.tokens.scan import CONTINUES, LABELLED, PLACE, TOKENS, VERSION, TokenMeta, bad_rows
 from raydata_loaders.plan.packing import Pieces, overlaps
+from raydata_loaders.plan.sorting import parts
 from raydata_loaders.plan.state import Identity
 from raydata_loaders.transforms.draws import hashes
 
-_CHUNK = 1 << 22
 _LENGTH = f"{TOKENS}/length"
 
 
@@ -64,8 +64,8 @@ class TokenReader(Reader):
         catalog, total = self.catalog, self.catalog.index.num_samples
 
         def where(continues: int) -> Iterator[np.ndarray]:
-            for start in range(0, total, _CHUNK):
-                ids = np.arange(start, min(total, start + _CHUNK))
+            for part in parts(total):
+                ids = np.arange(part.start, part.stop)
                 yield ids[catalog.light(CONTINUES, ids) == continues]
 
         later = np.concatenate(list(where(1)))
