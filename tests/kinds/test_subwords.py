@@ -134,3 +134,13 @@ def test_lists_of_words_are_divided_further():
     for tokenizer in (multilingual(), transformers.ByT5Tokenizer()):
         expected = [tokenizer(each or "", is_split_into_words=bool(each))["input_ids"] for each in words]
         assert rows(load({"text": words}, tokenizer=tokenizer)) == expected
+
+
+@pytest.mark.parametrize("options", [{"text": ["en", "de"]}, {"text": "en", "target": "de"}])
+@pytest.mark.parametrize("value", ["w2", [7]])
+def test_a_null_has_the_same_ids_whether_or_not_its_file_has_other_values(value, options, tmp_path):
+    for name, values in {"a": [value, None], "b": [None]}.items():
+        write(tmp_path / f"{name}.jsonl", "".join(json.dumps({"en": "w1", "de": each}) + "\n" for each in values))
+    loader = load(tmp_path, tokenizer=docs.raw_tokenizer("<s> $A </s>"), **options)
+    empty = docs.ids_of("<s> </s>") if isinstance(value, str) else []
+    assert rows(loader, "labels" if "target" in options else "de")[1:] == [empty, empty]

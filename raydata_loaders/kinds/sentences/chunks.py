@@ -163,14 +163,12 @@ class ChunkWriter:
     def _tokens(self, name: str, table: pa.Table) -> pa.Array:
         values, tokenizing = table[name].combine_chunks(), self._corpus.tokenizing_of(name)
         prefix = self._corpus.prefix_of(name)
-        if values.type == pa.null():
-            values = values.cast(_TYPES["text" if prefix or self._corpus.target else "tokens"])
-            if values.type != _TYPES["text"]:
-                self.counts["empty_texts"] += len(values)
-                return values.fill_null([])
-        if values.type != _TYPES["text"]:
+        if values.type == pa.null() and not prefix:  # Only the second pass knows whether these are texts or ids.
+            self.counts["empty_texts"] += len(values)
+            return values.cast(_TYPES["tokens"]).fill_null([])
+        if pa.types.is_large_list(values.type):
             return self._from_lists(name, values)
-        texts = values.fill_null("")
+        texts = values.cast(_TYPES["text"]).fill_null("")
         self.counts["empty_texts"] += count_blank(texts)
         listed = pc.match_substring_regex(texts, labels.LIST_AS_TEXT)
         if 2 * listed.true_count > len(texts) and not self._corpus.lists_as_text:

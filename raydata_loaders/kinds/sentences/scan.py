@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from raydata_loaders.arrays import Column, Ragged
 from raydata_loaders.columns import labels
@@ -32,7 +33,7 @@ from raydata_loaders.kinds.sentences.aligned import aligned_blocks
 from raydata_loaders.kinds.sentences.chunks import ROW_NUMBER, ChunkWriter, Corpus
 
 PIECE_BYTES = 4 << 20
-_VERSION = 4  # Raise it when this scan alone would give another result for the same files.
+_VERSION = 5  # Raise it when this scan alone would give another result for the same files.
 
 
 class _Saved(NamedTuple):
@@ -52,16 +53,18 @@ def _count(cache: Cache, words: Sequence[str], classes: Sequence[str], chunks: S
 
 
 def _encode(
-    text: Sequence[str], words: Sequence[str], codebook: Codebook, chunks: list[_Saved], out: PartWriter
+    text: Sequence[str], empty: Mapping[str, pa.Array], codebook: Codebook, chunks: list[_Saved], out: PartWriter
 ) -> Found:
-    """Of the `text` columns, those that are not among `words` hold ids already."""
+    """`empty` has the tokens of an empty text, for each of the `text` columns whose input was not ids."""
     counts = Counter[str]()
     for chunk in chunks:
         table = load_table(out.cache, chunk.ref)
         columns: dict[str, Column | Ragged] = {ROW_NUMBER: Column.of(table[ROW_NUMBER].to_numpy() + chunk.rows_before)}
         for name in text:
             tokens = table[name].combine_chunks()
-            tokenizing = codebook.tokenizing if name in words else None
+            if name in empty and tokens.type != empty[name].type:  # The chunk has only nulls there.
+                tokens = empty[name].take(np.zeros(len(tokens), np.int64))
+            tokenizing = codebook.tokenizing if name in empty else None
             columns[batch_key(name)] = ids = tokenizing.encode(tokens, counts) if tokenizing else as_ragged(tokens)
             counts["tokens"] += len(ids.values)
         for name in codebook.dtypes:
@@ -160,15 +163,14 @@ class SentenceScanner(Scanner):
         corpus, tokenizing = self._corpus, self._corpus.tokenizing
         bundles, examples = self._survey(draft)
         shares = [(chunks, sorted({each.file for each in chunks})) for chunks in bundles]
-        words = []
-        tokenized = []
+        empty = {}
         for name in corpus.text:
             if len(kinds := examples.pop(name)) > 1:
                 mixture = " and ".join(f"{kind} ({where})" for kind, (where, _) in kinds.items())
                 raise LoaderError(f"The column {name!r} holds {mixture}. Use one kind throughout.")
             if "ids" not in kinds:
-                tokenized.append(name)
-                words += [] if tokenizing.subwords else [name]
+                empty[name] = corpus.tokenizing_of(name).split(pa.array([""], pa.large_string()), Counter())
+        words = [] if tokenizing.subwords else list(empty)
         dtypes = label_dtypes(examples, corpus.labels)
         unlisted = [name for name, dtype in dtypes.items() if dtype == "class" and name not in corpus.labels]
         uncounted = words if tokenizing.builds_vocab else []
@@ -179,10 +181,10 @@ class SentenceScanner(Scanner):
         for counted in run("Counting", calls) if uncounted or unlisted else ():
             tally.add(counted)
         codebook = Codebook.build(draft, tokenizing if words else None, corpus.labels, examples, tally)
-        second_pass(draft, run, functools.partial(_encode, corpus.text, words), codebook, shares)
+        second_pass(draft, run, functools.partial(_encode, corpus.text, empty), codebook, shares)
         codebook.finish(draft)
         draft.light = [ROW_NUMBER, *map(batch_key, corpus.columns)]
-        closing = {name: (codebook.tokenizing or corpus.tokenizing_of(name)).closing for name in tokenized}
+        closing = {name: (codebook.tokenizing or corpus.tokenizing_of(name)).closing for name in empty}
         draft.meta = {
             "text": [batch_key(name) for name in corpus.text],
             "labels": [batch_key(name) for name in corpus.columns],
