@@ -13,7 +13,7 @@ import numpy as np
 from raydata_loaders.arrays import NO_LABEL, Column, Ragged, bounds, ranges
 from raydata_loaders.columns.keys import keys_of
 from raydata_loaders.columns.schema import KEY, batch_key
-from raydata_loaders.columns.vocab import Vocab
+from raydata_loaders.columns.vocab import Vocab, vocab_from
 from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.formats.records import counted_in
 from raydata_loaders.index.catalog import Catalog
@@ -154,8 +154,7 @@ class SentenceReader(Reader):
 
     @functools.cached_property
     def _vocab(self) -> Vocab | None:
-        saved = self.catalog.index.tables["vocab"]
-        return saved and Vocab(**saved)
+        return vocab_from(self.catalog.index.tables["vocab"], characters=False)
 
     def tables(self) -> dict[str, Any]:
         labels = self.catalog.index.tables["labels"]
@@ -265,7 +264,6 @@ class SentenceReader(Reader):
         return Description("tokens", self.lengths(ids), classes)
 
     def preview(self, batch: Mapping[str, Any], row: int) -> str:
-        vocab = self.catalog.index.tables["vocab"]
         texts = [batch[key][row, : batch[f"{key}_lengths"][row]].tolist() for key in self._keys.values()]
-        known = vocab["tokens"] if vocab else []
+        known = self._vocab.tokens if self._vocab else ()
         return " | ".join(" ".join(known[at] if 0 <= at < len(known) else str(at) for at in ids) for ids in texts)

@@ -143,15 +143,13 @@ def _scan_aligned(paths: Mapping[str, Any], corpus: Corpus, options: Options) ->
     return scan(AlignedScanner(corpus, files), listings[corpus.text[0]], options)
 
 
-def _reader(paths: Any, corpus: Corpus, shaping: Shaping, options: Options) -> SentenceReader:
+def _reader(paths: Any, keywords: Mapping[str, Any], shaping: Shaping, options: Options) -> SentenceReader:
+    corpus = _corpus(paths, keywords)
     if _are_aligned(paths):
-        catalog = _scan_aligned(paths, corpus, options)
-    elif is_in_memory(paths):
-        catalog = scan(SentenceScanner(corpus), spill_corpus(paths, corpus.text + corpus.columns, options), options)
-    else:
-        catalog = scan(SentenceScanner(corpus), paths, options)
-    reader = SentenceReader(catalog, shaping)
-    if isinstance(paths, Mapping) and not _are_aligned(paths):
+        return SentenceReader(_scan_aligned(paths, corpus, options), shaping)
+    files = spill_corpus(paths, corpus.text + corpus.columns, options) if is_in_memory(paths) else paths
+    reader = SentenceReader(scan(SentenceScanner(corpus), files, options), shaping)
+    if isinstance(paths, Mapping):
         reader.beside = Beside(paths, corpus.text[0])
     return reader
 
@@ -183,20 +181,20 @@ def sentence_loader(
     """
     chosen = shared(keywords, SentenceLoaderKeywords, batch_size=whole("batch_size", batch_size))
     shaping = Shaping.checked(bucket_order, bucket_structure, max_tokens, sync_buckets, keywords.get("max_length"), pad)
-    return as_loader(_reader(paths, _corpus(paths, keywords), shaping, chosen), chosen)
+    return as_loader(_reader(paths, keywords, shaping, chosen), chosen)
 
 
 def read_sentences(paths: Sentences, **keywords: Unpack[SentenceReaderKeywords]) -> Dataset:
     """A plain Dataset of `id`, labels, and token ids with their lengths, for `Bucket` and `collate`."""
     chosen = shared_by_datasets(keywords, SentenceReaderKeywords)
     shaping = Shaping.checked(None, None, None, 1, keywords.get("max_length"), 0)
-    return as_dataset(_reader(paths, _corpus(paths, keywords), shaping, chosen), chosen)
+    return as_dataset(_reader(paths, keywords, shaping, chosen), chosen)
 
 
 def build_vocab(paths: Sentences, **keywords: Unpack[VocabKeywords]) -> Vocab:
     """The default tokenizer's vocabulary of a corpus, counted on the cluster."""
     chosen = shared(keywords, VocabKeywords)
-    vocab = _reader(paths, _corpus(paths, keywords), Shaping(), chosen).tables()["vocab"]
+    vocab = _reader(paths, keywords, Shaping(), chosen).tables()["vocab"]
     if vocab is None:
         raise LoaderError("There are no words to count: the text is token ids already, or the tokenizer has its own.")
     return vocab
