@@ -29,10 +29,6 @@ _ASSUMED_BYTES = 1 << 16
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
-def arrow_fields(node: pa.Schema | pa.DataType) -> Sequence[tuple[str, pa.DataType]]:
-    return [(field.name, field.type) for field in node] if isinstance(node, pa.Schema | pa.StructType) else []
-
-
 def select(batch: pa.RecordBatch, paths: Sequence[Path | None], names: Sequence[str]) -> pa.RecordBatch:
     """The columns or nested fields at `paths`, and nulls for None. The types' and fields' metadata stay."""
     fields, arrays = [], []
@@ -94,10 +90,10 @@ class _Columnar(Format):
     def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]:
         with self._stream() as stream:
             reader, schema = self._open(stream)
-            paths = [find_path(name, schema, arrow_fields) for name in wanted.names]
+            paths = [find_path(name, schema) for name in wanted.names]
             for name, path in zip(wanted.required, paths, strict=False):
                 if path is None:
-                    raise no_column(name, dotted(schema, arrow_fields))
+                    raise no_column(name, dotted(schema))
             for whole in self._batches(reader, stream, [path for path in paths if path], start, stop):
                 # Damaged offsets would otherwise send Arrow's kernels outside their buffers.
                 for top in {path[0] for path in paths if path}:

@@ -20,7 +20,7 @@ from raydata_loaders.formats.headers import (
     is_numeric,
     long_fields,
 )
-from raydata_loaders.formats.names import NoColumn, find_column, find_columns
+from raydata_loaders.formats.names import NoColumn
 from raydata_loaders.formats.quotes import JUDGED_TOP, Evidence, Marks, marks_by_row
 from raydata_loaders.formats.rows import HEAD_ROWS, Block, Format, Row, Wanted, in_blocks
 
@@ -165,7 +165,7 @@ class Delimited(Format):
             delimiter, header_line, header = self._layout(sought, quoted)
             if not header:
                 return
-            places = [*find_columns(wanted.required, header), *(find_column(name, header) for name in wanted.optional)]
+            places = wanted.places(header)
             needed = max(at for at, name in enumerate(header) if name.strip()) + 1
             lines = self._lines(start, stop, header_line - self.text.lines_before(start, header_line))
             may_have_title = not (start or header_line) and needed > 1 and delimiter != " "

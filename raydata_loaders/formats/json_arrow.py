@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pj
 
-from raydata_loaders.formats.arrow_files import arrow_fields
 from raydata_loaders.formats.json_stream import depth
+from raydata_loaders.formats.names import fields_of
 from raydata_loaders.options import Limits
 
 _SAMPLES = 8
@@ -46,7 +46,7 @@ def _undated(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_list(kind):
         return pa.list_(_undated(kind.value_type))
     if pa.types.is_struct(kind):
-        return pa.struct([(name, _undated(inner)) for name, inner in arrow_fields(kind)])
+        return pa.struct([(name, _undated(inner)) for name, inner in fields_of(kind)])
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
@@ -67,7 +67,7 @@ def _fields(data: bytes, lines: pa.Array, keys: Sequence[str]) -> pa.RecordBatch
         if all(map(_is_plain, schema.types)):
             return _read(data, schema, "ignore")
     fields = _read(data, None, "infer")
-    schema = pa.schema({name: _undated(kind) for name, kind in arrow_fields(fields.schema) if name in keys})
+    schema = pa.schema({name: _undated(kind) for name, kind in fields_of(fields.schema) if name in keys})
     same = all(fields.schema.field(field.name).type == field.type for field in schema)
     return fields if same else _read(data, schema, "ignore")
 
@@ -75,7 +75,7 @@ def _fields(data: bytes, lines: pa.Array, keys: Sequence[str]) -> pa.RecordBatch
 def has_only_keys_of(run: str, records: Sequence[object]) -> bool:
     """Whether all lines of a run certainly have no keys but those of these `records`."""
     try:
-        _read(run.encode(), pa.schema(arrow_fields(pa.array(records).type)), "error")
+        _read(run.encode(), pa.schema(fields_of(pa.array(records).type)), "error")
     except (pa.ArrowException, TypeError, OverflowError, ValueError, IndexError):
         return False
     return True

@@ -13,19 +13,10 @@ import pyarrow.compute as pc
 
 from raydata_loaders.errors import BadData
 from raydata_loaders.formats import json_arrow
-from raydata_loaders.formats.arrow_files import arrow_fields, select
+from raydata_loaders.formats.arrow_files import select
 from raydata_loaders.formats.dialect import ending_of
 from raydata_loaders.formats.json_stream import check_depth, json_values
-from raydata_loaders.formats.names import (
-    NoColumn,
-    Path,
-    dotted,
-    find_column,
-    find_columns,
-    find_path,
-    json_fields,
-    no_column,
-)
+from raydata_loaders.formats.names import NoColumn, Path, dotted, fields_of, find_path, no_column
 from raydata_loaders.formats.rows import HEAD_ROWS, Batch, Block, Format, Row, Wanted, in_blocks
 
 _CALL_IT_JSON = "If the file is one JSON list, call it .json"
@@ -49,7 +40,7 @@ class _Picker:
     def _spelling(name: str, head: Sequence[Any]) -> Path:
         if any(isinstance(record, dict) and name in record for record in head):
             return (name,)
-        return next(filter(None, (find_path(name, record, json_fields) for record in head)), (name,))
+        return next(filter(None, (find_path(name, record) for record in head)), (name,))
 
     def _value(self, record: dict[str, Any], name: str, path: Path) -> Any:
         try:
@@ -57,8 +48,8 @@ class _Picker:
         except (KeyError, TypeError):
             if name in self.wanted.optional:
                 return None
-        if (other := find_path(name, record, json_fields)) is None:
-            raise no_column(name, dotted(record, json_fields))
+        if (other := find_path(name, record)) is None:
+            raise no_column(name, dotted(record))
         return _follow(record, other)
 
     def __call__(self, record: Any) -> Sequence[Any] | BadData:
@@ -71,8 +62,7 @@ class _Picker:
             except BadData as bad:
                 return bad
         if isinstance(record, list) and self._names and len(record) == len(self._names):
-            places = [*find_columns(required, self._names), *(find_column(name, self._names) for name in optional)]
-            return [None if at is None else record[at] for at in places]
+            return [None if at is None else record[at] for at in self.wanted.places(self._names)]
         if isinstance(record, list) and any(isinstance(item, str) and " " in item.strip() for item in record):
             return BadData("it is a list of fields, not of tokens", "Name the fields with names=")
         if isinstance(record, str | list) and len(required) == 1:
@@ -184,7 +174,7 @@ class Json(Format):
 
 
 def _has(node: Any, path: Path) -> bool:
-    inner = dict(arrow_fields(node))
+    inner = dict(fields_of(node))
     return not path or (path[0] in inner and _has(inner[path[0]], path[1:]))
 
 

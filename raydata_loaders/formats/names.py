@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from raydata_loaders.errors import BadData, some
 from raydata_loaders.files.listing import composed
@@ -47,26 +49,29 @@ def find_columns(wanted: Sequence[str], header: Sequence[str]) -> list[int]:
     return places
 
 
-def find_path(name: str, node: Any, fields: Callable[[Any], Sequence[tuple[str, Any]]]) -> Path | None:
-    """The keys that lead to `name`, such as "translation.en". A column that has a dot in its own name wins.
+def fields_of(node: Any) -> list[tuple[str, Any]]:
+    """The (name, node) pairs inside a JSON value, an Arrow schema or an Arrow type."""
+    if isinstance(node, Mapping):
+        return list(node.items())
+    return [(field.name, field.type) for field in node] if isinstance(node, pa.Schema | pa.StructType) else []
 
-    `fields` gives the (name, node) pairs inside a node, which may be a JSON value or an Arrow type.
-    """
-    inner = fields(node)
+
+def find_path(name: str, node: Any) -> Path | None:
+    """The keys that lead to `name`, such as "translation.en". A column that has a dot in its own name wins."""
+    inner = fields_of(node)
     keys = [key for key, _ in inner]
     if (at := find_column(name, keys)) is not None:
         return (keys[at],)
     for dot in re.finditer(r"\.", name):
         at = find_column(name[: dot.start()], keys)
-        if at is not None and (rest := find_path(name[dot.end() :], inner[at][1], fields)):
+        if at is not None and (rest := find_path(name[dot.end() :], inner[at][1])):
             return (keys[at], *rest)
     return None
 
 
-def dotted(node: Any, fields: Callable[[Any], Sequence[tuple[str, Any]]]) -> list[str]:
+def dotted(node: Any) -> list[str]:
     """The names inside a node, with those one level down as "outer.inner", for a message."""
-    return [name for key, child in fields(node) for name in [f"{key}.{inner}" for inner, _ in fields(child)] or [key]]
-
-
-def json_fields(value: Any) -> Sequence[tuple[str, Any]]:
-    return list(value.items()) if isinstance(value, Mapping) else []
+    names = []
+    for key, child in fields_of(node):
+        names += [f"{key}.{inner}" for inner, _ in fields_of(child)] or [key]
+    return names

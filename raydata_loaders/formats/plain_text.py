@@ -14,7 +14,7 @@ import pyarrow as pa
 from raydata_loaders.errors import BadData
 from raydata_loaders.formats.delimited import Delimited
 from raydata_loaders.formats.dialect import ending_of
-from raydata_loaders.formats.names import find_column, find_columns, folded
+from raydata_loaders.formats.names import folded
 from raydata_loaders.formats.rows import HEAD_ROWS, Batch, Block, Format, Row, Wanted, in_blocks
 
 _CONLL_U = ("id", "text", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -126,7 +126,7 @@ class Conll(Format):
 
     def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]:
         header = self.columns()
-        places = [*find_columns(wanted.required, header), *(find_column(name, header) for name in wanted.optional)]
+        places = wanted.places(header)
 
         def rows() -> Iterator[Row]:
             for number, tokens in self._sentences():

@@ -17,6 +17,7 @@ from raydata_loaders.errors import BadData
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.text import Text
 from raydata_loaders.formats.dialect import Dialect
+from raydata_loaders.formats.names import find_column, find_columns
 from raydata_loaders.options import Limits
 
 T = TypeVar("T")
@@ -43,6 +44,9 @@ class Wanted(NamedTuple):
     @property
     def names(self) -> list[str]:
         return [*self.required, *self.optional]
+
+    def places(self, header: Sequence[str]) -> list[int | None]:
+        return [*find_columns(self.required, header), *(find_column(name, header) for name in self.optional)]
 
 
 def _without_times(kind: pa.DataType) -> pa.DataType:
