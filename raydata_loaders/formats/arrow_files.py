@@ -42,15 +42,15 @@ def select(batch: pa.RecordBatch, paths: Sequence[Path | None], names: Sequence[
     return pa.record_batch(arrays, schema=pa.schema(fields, batch.schema.metadata))
 
 
-def _leaves(array: pa.Array) -> Iterator[pa.Array]:
+def leaves_of(array: pa.Array) -> Iterator[pa.Array]:
     """The arrays of plain values, or of dictionary codes, in a column that may be nested."""
     if isinstance(array, pa.ExtensionArray):
-        yield from _leaves(array.storage)
+        yield from leaves_of(array.storage)
     elif pa.types.is_struct(array.type):
         for field in array.flatten():
-            yield from _leaves(field)
+            yield from leaves_of(field)
     elif isinstance(array.type, _LISTS):
-        yield from _leaves(array.flatten())
+        yield from leaves_of(array.flatten())
     else:
         yield array
 
@@ -109,7 +109,7 @@ class _Columnar(Format):
     def _rows_at_once(self, columns: pa.RecordBatch) -> int:
         """It also refuses a text that is too long, as the formats of text do."""
         worst = 0
-        for leaf in (leaf for column in columns.columns for leaf in _leaves(column)):
+        for leaf in (leaf for column in columns.columns for leaf in leaves_of(column)):
             if (longest := _longest(leaf)) > self.limits.line_length:
                 self.limits.check("line_length", _longest(leaf, pc.utf8_length), "the length of a text")
             if pa.types.is_dictionary(leaf.type):
@@ -193,7 +193,7 @@ class Parquet(_Columnar):
             elif chunk.has_dictionary_page and chunk.num_values * size > _WORST_BYTES // len(leaves):
                 coded = _parquet(stream, metadata=reader.metadata, read_dictionary=[column.path])
                 first = next(coded.reader.iter_batches(1, [number], [leaf], use_threads=False))
-                worst += chunk.num_values * max(map(_longest, _leaves(first.column(0))))
+                worst += chunk.num_values * max(map(_longest, leaves_of(first.column(0))))
             elif chunk.has_dictionary_page:
                 worst += chunk.num_values * size
         return min(_PARQUET_ROWS, _batch_rows(group.num_rows, usual, worst))

@@ -12,8 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pj
 
+from raydata_loaders.formats.arrow_files import leaves_of
 from raydata_loaders.formats.json_stream import depth
 from raydata_loaders.formats.names import fields_of
+from raydata_loaders.formats.rows import without_times
 from raydata_loaders.options import Limits
 
 _SAMPLES = 8
@@ -41,22 +43,10 @@ def _is_plain(kind: pa.DataType) -> bool:
     return _is_plain(kind.value_type) if pa.types.is_list(kind) else not (pa.types.is_struct(kind) or kind == pa.null())
 
 
-def _undated(kind: pa.DataType) -> pa.DataType:
-    """Arrow takes strings such as "2024-05-01" for times, and text must stay text."""
-    if pa.types.is_list(kind):
-        return pa.list_(_undated(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct([(name, _undated(inner)) for name, inner in fields_of(kind)])
-    return pa.string() if pa.types.is_timestamp(kind) else kind
-
-
 def _may_be_rounded(values: pa.Array) -> bool:
     """Arrow makes a double of an integer that is among decimals, or too large for int64."""
-    if pa.types.is_list(values.type):
-        return _may_be_rounded(values.flatten())
-    if pa.types.is_struct(values.type):
-        return any(map(_may_be_rounded, values.flatten()))
-    return pa.types.is_floating(values.type) and bool(pc.any(pc.greater_equal(pc.abs(values), 2.0**53)).as_py())
+    floats = (leaf for leaf in leaves_of(values) if pa.types.is_floating(leaf.type))
+    return any(pc.greater_equal(pc.abs(leaf), 2.0**53).true_count for leaf in floats)
 
 
 def _fields(data: bytes, lines: pa.Array, keys: Sequence[str]) -> pa.RecordBatch:
@@ -67,7 +57,8 @@ def _fields(data: bytes, lines: pa.Array, keys: Sequence[str]) -> pa.RecordBatch
         if all(map(_is_plain, schema.types)):
             return _read(data, schema, "ignore")
     fields = _read(data, None, "infer")
-    schema = pa.schema({name: _undated(kind) for name, kind in fields_of(fields.schema) if name in keys})
+    # Arrow takes strings such as "2024-05-01" for times, and text must stay text.
+    schema = pa.schema({key: without_times(kind, pa.string()) for key, kind in fields_of(fields.schema) if key in keys})
     same = all(fields.schema.field(field.name).type == field.type for field in schema)
     return fields if same else _read(data, schema, "ignore")
 

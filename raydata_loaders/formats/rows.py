@@ -49,14 +49,15 @@ class Wanted(NamedTuple):
         return [*find_columns(self.required, header), *(find_column(name, header) for name in self.optional)]
 
 
-def _without_times(kind: pa.DataType) -> pa.DataType:
+def without_times(kind: pa.DataType, instead: pa.DataType | None = None) -> pa.DataType:
+    """Each type of time in it, however deep, is replaced with `instead`, or else with integers of its width."""
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_times(field.type)) for field in kind])
+        return pa.struct([field.with_type(without_times(field.type, instead)) for field in kind])
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_without_times(kind.value_type))
+        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(without_times(kind.value_type, instead))
     if pa.types.is_fixed_size_list(kind):
-        return pa.list_(_without_times(kind.value_type), kind.list_size)
-    return pa.type_for_alias(f"int{kind.bit_width}") if pa.types.is_temporal(kind) else kind
+        return pa.list_(without_times(kind.value_type, instead), kind.list_size)
+    return (instead or pa.type_for_alias(f"int{kind.bit_width}")) if pa.types.is_temporal(kind) else kind
 
 
 def python_values(column: pa.Array) -> list[Any]:
@@ -65,7 +66,7 @@ def python_values(column: pa.Array) -> list[Any]:
         return column.to_pylist()
     except (OverflowError, ValueError):
         column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-        return column.view(_without_times(column.type)).to_pylist()
+        return column.view(without_times(column.type)).to_pylist()
 
 
 class Batch(NamedTuple):
