@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import functools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,9 +29,9 @@ from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runne
 from raydata_loaders.index.store.manifest import read_manifest
 from raydata_loaders.index.store.scan import list_shards
 from raydata_loaders.options import Options, strings
-from raydata_loaders.pickling import WithoutCaches
 from raydata_loaders.runtime.opening import scan
 
+_VERSION = 2  # Raise it when this scan alone would give another result for the same files.
 _NUMBER = "#record"
 _CHUNK_ROWS = 1 << 14
 _CHUNK_BYTES = 4 << 20
@@ -39,8 +39,14 @@ _PIECE_BYTES = 16 << 20
 _SPELT = {b"spelt": b"1"}  # A field's metadata, if its type is that of the numbers which its cells spell.
 
 
-def _as_numbers(cells: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
-    return pc.if_else(pc.equal(cells, ""), None, cells).cast(kind)
+def _typed(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
+    if column.type == kind:
+        return column
+    if pa.types.is_null(kind):
+        return pa.nulls(len(column))
+    if column.type == pa.string() and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        column = pc.if_else(pc.equal(column, ""), None, column)
+    return column.cast(kind)
 
 
 def _spelt_type(cells: pa.ChunkedArray) -> pa.DataType:
@@ -49,7 +55,7 @@ def _spelt_type(cells: pa.ChunkedArray) -> pa.DataType:
         return pa.null()
     for kind in (pa.int64(), pa.float64()):
         with contextlib.suppress(pa.ArrowInvalid):
-            again = _as_numbers(cells, kind).cast(cells.type)
+            again = _typed(cells, kind).cast(cells.type)
             if pc.all(pc.equal(again, pc.replace_substring_regex(cells, r"\.0$", ""))).as_py():
                 return kind
     return pa.string()
@@ -69,15 +75,6 @@ def _lacks(where: object, who: str, name: str, others: Sequence[str]) -> LoaderE
     return LoaderError(f"{where}: {who} names {name!r}, and there is no such column{only}. Check the name.")
 
 
-class _Chunk(NamedTuple):
-    """The records of a file up to the number `last`. Each has its number less `before`."""
-
-    file: str
-    last: int
-    before: int
-    ref: Sequence[Any]
-
-
 class _Copier(Scanner):
     """The loader's own scan has judged the rows, so a bad one is only passed over."""
 
@@ -90,7 +87,7 @@ class _Copier(Scanner):
         self._names, self._dialect, self._texts = list(names), dialect, list(texts)
 
     def identity(self) -> Any:
-        return [self.recipe, self._names, self._dialect.options(), self._texts]
+        return [self.recipe, self._names, self._dialect.options(), self._texts, _VERSION]
 
     def pieces(self, name: str, size: int) -> list[tuple[int, int]]:
         return self._dialect.pieces(name, size, _PIECE_BYTES)
@@ -133,11 +130,15 @@ class _Copier(Scanner):
         return Found(rows, {"chunks": chunks, "absent": absent, "header": header}, lines=records.count)
 
     def merge(self, draft: Draft, run: Runner) -> None:
-        """A key that only some records of JSON have is null in the others."""
-        chunks, schemas = [], dict[str, None]()
+        """A key that only some records of JSON have is null in the others.
+
+        A file's chunk has its records up to the number `last`, each with its number less `before`.
+        """
+        chunks = defaultdict[str, list[Any]](list)
+        schemas = dict[str, None]()
         for number, before, found in draft.pieces():
             for last, ref, schema in found.info["chunks"]:
-                chunks.append(_Chunk(draft.listing.names[number], before + last, before, ref))
+                chunks[draft.listing.names[number]].append((before + last, before, ref))
                 schemas[schema] = None
         infos = [found.info for _, _, found in draft.pieces()]
         for name in self._names:
@@ -150,7 +151,8 @@ class _Copier(Scanner):
         draft.tables = {"chunks": chunks, "types": packed_schema(pa.schema(fields))}
 
 
-def _copied(reader: Reader, names: Sequence[str], dialect: Dialect, options: Options, who: str) -> Catalog:
+def copy_columns(reader: Reader, names: Sequence[str], dialect: Dialect, options: Options, who: str) -> Catalog:
+    """An error says `who` named them."""
     index, base = reader.catalog.index, reader.catalog.places.base
     options_of_scan = reader.catalog.about.options
     texts = strings("text", options_of_scan["text"] or "text") if "text" in options_of_scan else ()
@@ -173,7 +175,7 @@ def header_of(reader: Reader, dialect: Dialect | None, sample: np.ndarray) -> li
 
 
 @dataclass(frozen=True)
-class Kept(WithoutCaches):
+class Kept:
     """Of the `names`, `copies` has those that come from the files. The reader's index has the others."""
 
     names: Sequence[str] = ()
@@ -193,21 +195,7 @@ class Kept(WithoutCaches):
             return cls(names)
         if dialect is None:
             raise _lacks(reader.catalog.places.base, "keep", copied[0], list(held))
-        return cls(names, _copied(reader, copied, dialect, options, "keep"))
-
-    @classmethod
-    def copied(cls, reader: Reader, names: Sequence[str], dialect: Dialect, options: Options, who: str) -> Kept:
-        """All from the files. An error says `who` named them."""
-        return cls(names, _copied(reader, names, dialect, options, who))
-
-    @functools.cached_property
-    def _chunks(self) -> dict[str, list[_Chunk]]:
-        """By file."""
-        assert self.copies
-        found: dict[str, list[_Chunk]] = {}
-        for chunk in self.copies.index.tables["chunks"]:
-            found.setdefault(chunk[0], []).append(_Chunk(*chunk))
-        return found
+        return cls(names, copy_columns(reader, copied, dialect, options, "keep"))
 
     @property
     def types(self) -> str | None:
@@ -216,12 +204,12 @@ class Kept(WithoutCaches):
     def _of_file(self, name: str, numbers: np.ndarray, shown: str) -> Iterator[pa.Table]:
         """The records with these ascending `numbers`."""
         assert self.copies and self.types
-        types, own = unpacked_schema(self.types), self._chunks[name]
+        types, own = unpacked_schema(self.types), self.copies.index.tables["chunks"][name]
         while len(numbers):
-            chunk = own[min(len(own) - 1, bisect.bisect_left(own, numbers[0], key=lambda each: each.last))]
-            wanted, numbers = np.split(numbers, [max(1, int(numbers.searchsorted(chunk.last, side="right")))])
-            table = load_table(self.copies.places.cache, FileRef(*chunk.ref))
-            rows = pc.index_in(wanted - chunk.before, table[_NUMBER].combine_chunks())
+            last, before, ref = own[min(len(own) - 1, bisect.bisect_left(own, numbers[0], key=lambda chunk: chunk[0]))]
+            wanted, numbers = np.split(numbers, [max(1, int(numbers.searchsorted(last, side="right")))])
+            table = load_table(self.copies.places.cache, FileRef(*ref))
+            rows = pc.index_in(wanted - before, table[_NUMBER].combine_chunks())
             if rows.null_count:
                 place = f"{counted_in(name)} {wanted[pc.index(rows.is_null(), True).as_py()]:,}"
                 raise LoaderError(f"{shown}, {place}: a value of {some(types.names)} does not fit its column. Mend it.")
@@ -248,12 +236,3 @@ class Kept(WithoutCaches):
         if len(found) < len(self.names):
             found = reader.originals(ids, Gatherer(catalog, stage=False), self.names) | found
         return {name: found[name] for name in self.names}
-
-
-def _typed(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
-    if column.type == kind:
-        return column
-    if pa.types.is_null(kind):
-        return pa.nulls(len(column))
-    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-    return _as_numbers(column, kind) if is_number and column.type == pa.string() else column.cast(kind)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raydata_loaders.arrays import groups
 from raydata_loaders.batches.selection import CHUNK, Choosable, Selection
-from raydata_loaders.choosing.kept import Kept, header_of
+from raydata_loaders.choosing.kept import Kept, copy_columns, header_of
 from raydata_loaders.columns.cells import one_array
 from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.formats.names import find_column
@@ -118,7 +118,7 @@ class Metadata:
             unread = "Check the name" + ", or add it to columns=" * bool(reader.catalog.about.options.get("columns"))
             raise self._unknown(name, way_out=stored if reader.catalog.about.prepared else unread)
         try:
-            kept = Kept.copied(reader, [own], dialect, self._options, "the choice")
+            kept = Kept([own], copy_columns(reader, [own], dialect, self._options, "the choice"))
         except LoaderError:
             header = [*header_of(reader, dialect, first), *(reader.beside.names() if reader.beside else ())]
             if find_column(own, header) is None:
