@@ -12,7 +12,7 @@ import pyarrow as pa
 from raydata_loaders.arrays import groups
 from raydata_loaders.batches.selection import CHUNK, Choosable, Selection
 from raydata_loaders.choosing.kept import Kept, copy_columns, header_of
-from raydata_loaders.columns.cells import one_array
+from raydata_loaders.columns.cells import nested_lists, one_array
 from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.formats.names import find_column
 from raydata_loaders.index.metadata import Lookup, SampleColumn
@@ -34,9 +34,7 @@ def as_arrow(values: Any) -> pa.Array:
     """Of what a `SampleColumn` gives, with nothing changed."""
     if not isinstance(values, np.ndarray):
         return one_array(values)
-    if values.ndim > 1:
-        return pa.FixedSizeListArray.from_arrays(as_arrow(values.reshape(-1, *values.shape[2:])), values.shape[1])
-    return pa.array(values.astype(np.int64, copy=False) if values.dtype.kind in "iu" else values)
+    return nested_lists(values.astype(np.int64, copy=False) if values.dtype.kind in "iu" else values)
 
 
 def plain(values: pa.Array) -> pa.Array:

@@ -172,6 +172,14 @@ def joined(chunks: Sequence[Chunk]) -> Chunk:
     return Chunk(schema, pa.concat_tables(conformed(chunk, schema).table for chunk in chunks))
 
 
+def nested_lists(values: np.ndarray) -> pa.Array:
+    """`[N, ...]` as N fixed-size lists, one inside the other."""
+    array = pa.array(values.reshape(-1))
+    for size in reversed(values.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
 def for_people(field: Field, cells: Cells) -> pa.Array:
     """As any reader of Arrow would expect it: arrays are lists, and nested values are nested again."""
     values = computable(cells.values, field.dtype)
@@ -181,9 +189,7 @@ def for_people(field: Field, cells: Cells) -> pa.Array:
         return pa.array([text and json.loads(text) for text in to_arrow(field, cells).to_pylist()])
     if field.kind != ARRAY:
         return to_arrow(field, cells)
-    items = pa.array(values.reshape(-1))
-    for size in reversed(field.item):
-        items = pa.FixedSizeListArray.from_arrays(items, size)
+    items = nested_lists(values.reshape(-1, *field.item))
     lengths = np.full(len(values), field.longest) if cells.lengths is None else cells.lengths
     mask = None if cells.nulls is None else pa.array(cells.nulls)
     return pa.LargeListArray.from_arrays(bounds(lengths), items, mask=mask)

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from raydata_loaders.arrays import bounds
 from raydata_loaders.columns.arrow_types import BFLOAT16
+from raydata_loaders.columns.cells import nested_lists
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.files.locks import local_lock
@@ -79,24 +80,18 @@ def _dense(values: Any) -> np.ndarray:
     return np.asarray(values, values.dtype.newbyteorder("="))
 
 
-def _nested_lists(values: np.ndarray) -> pa.Array:
-    """`[N, ...]` as N fixed-size lists, one inside the other."""
-    if values.dtype.kind == "O":
-        return _table_column(values.tolist())
-    array = pa.array(values.reshape(-1))
-    for size in reversed(values.shape[1:]):
-        array = pa.FixedSizeListArray.from_arrays(array, size)
-    return array
+def _of_array(values: np.ndarray) -> pa.Array:
+    return _table_column(values.tolist()) if values.dtype.kind == "O" else nested_lists(values)
 
 
 def _table_column(values: Any) -> pa.Array:
     if isinstance(values, np.ndarray) or hasattr(values, "detach"):
         if not values.ndim:
             raise ValueError("it is a single number, with no rows")
-        return _nested_lists(_dense(values))
+        return _of_array(_dense(values))
     if isinstance(values, list | tuple) and values and all(getattr(row, "ndim", 0) for row in values):
         rows = list(map(_dense, values))
-        return pa.LargeListArray.from_arrays(bounds(list(map(len, rows))), _nested_lists(np.concatenate(rows)))
+        return pa.LargeListArray.from_arrays(bounds(list(map(len, rows))), _of_array(np.concatenate(rows)))
     if isinstance(values, str):
         raise TypeError("it is one string, not a column")
     return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
