@@ -51,6 +51,8 @@ def _typed(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.A
 
 def _spelt_type(cells: pa.ChunkedArray) -> pa.DataType:
     """The cells of a CSV file are numbers only if those spell them again, so "007" and "1.10" stay text."""
+    if cells.type != pa.string():  # The name of a folder gave it.
+        return cells.type
     if pc.all(pc.equal(cells, "")).as_py():
         return pa.null()
     for kind in (pa.int64(), pa.float64()):

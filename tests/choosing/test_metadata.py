@@ -177,6 +177,14 @@ def test_a_tables_numbers_are_right_for_any_stretch_of_its_parts(form, tmp_path,
         assert ids(loader.select(kept).filter(col("v") < 999)) == kept[values[kept] < 999].tolist()
 
 
+def test_a_number_in_the_name_of_a_csv_files_folder_is_a_column(tmp_path):
+    for year in (2023, 2024):
+        inputs.write(tmp_path / f"data/year={year}/a.csv", "text,n\na b,1\nc,2\n")
+    loader = rl.sentence_loader(tmp_path / "data", shuffle=False, engine="inline")
+    assert loader.metadata("year")["year"].to_pylist() == [2023, 2023, 2024, 2024]
+    assert sorted(ids(loader.filter(col("year") > 2023))) == [2, 3]
+
+
 def test_rows_keep_their_columns_where_others_were_skipped(tmp_path):
     path = inputs.write(tmp_path / "a.jsonl", '{"text": "a", "k": 1}\nbroken\n{"text": "b", "k": 3}\n')
     for load in (rl.sentence_loader, lambda path, **options: rl.token_loader(path, 8, 2, **options)):
