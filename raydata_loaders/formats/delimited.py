@@ -118,8 +118,7 @@ class Delimited(Format):
 
     def _doubtful_title(self, delimiter: str, quoted: bool, width: int) -> int | None:
         """In a file with no header, the first row's line if it is unlike all the others, as a title would be."""
-        lines = Text(self.file, self.dialect.encoding, self.limits, self.dialect.for_stray_cr).lines()
-        rows = self._cells(enumerate(lines, 1), delimiter, quoted, width)
+        rows = self._cells(enumerate(self.text.lines(), 1), delimiter, quoted, width)
         shapes = (
             (number, (len(cells), is_lone_text(cells)))
             for number, cells in rows

@@ -13,7 +13,6 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -83,16 +82,12 @@ class Records:
         self._format = _FORMATS[dialect.format_of(file.name)](file, dialect, limits, notice)
         self._partitions = _partitions(file.name)
         self.typed = self._format.typed  # If not, each of the file's own values is a string.
+        self.counts = self._format.counts  # After reading, what to add to the loader's counts.
 
     @property
     def count(self) -> int:
         """After reading, how many row numbers the range spans."""
         return self._format.count
-
-    @property
-    def counts(self) -> Counter[str]:
-        """After reading, what to add to the loader's counts."""
-        return self._format.counts
 
     @functools.cached_property
     def _own(self) -> list[str]:
