@@ -117,7 +117,7 @@ def _head(file: File, dialect: Dialect) -> Head:
 
 def heads(files: Sequence[File], given: Mapping[str, Any]) -> list[Head]:
     """Of those that can be read. The scan says what is wrong with the others."""
-    dialect = Dialect(**{name: given.get(name) for name in ("encoding", "delimiter", "quoting", "format", "stray_cr")})
+    dialect = Dialect.among({**given, "names": None})
     found = []
     for file in files:
         with contextlib.suppress(BadData):

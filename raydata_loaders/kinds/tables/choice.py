@@ -153,14 +153,13 @@ def choose(
         return Choice(fields, named)
     given = {name: classes for name, classes in listed.items() if name in classed}
 
-    def build() -> tuple[dict[str, Any], list[Any]]:
+    def build() -> dict[str, Any]:
         classes = {
             name: given[name] if name in given else _counted(field, catalog, run) for name, field in classed.items()
         }
-        return text_column("labels", [json.dumps(classes)]), []
+        return text_column("labels", [json.dumps(classes)])
 
-    key = digest([catalog.arrays.file.name, list(classed), given])
-    choice = Choice(fields, named, catalog.places.cache.arrays(f"classes-{key}", build))
+    choice = Choice(fields, named, catalog.derived("labels", [list(classed), given], build))
     return replace(choice, classes_digest=digest(choice.labels()))
 
 
