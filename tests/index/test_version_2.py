@@ -8,6 +8,8 @@ import torch
 
 import raydata_loaders as rl
 from raydata_loaders.cli.main import main
+from raydata_loaders.index.index import NO_CHECKSUM
+from raydata_loaders.loader import maker_of
 from tests import inputs
 from tests.streams import assert_same
 from tests.test_stored import V1, cases
@@ -93,3 +95,9 @@ def test_prepare_upgrades_a_store_in_place_and_its_states_still_resume(case, tmp
     manifest = json.loads((folder / "manifest.json").read_text())
     assert manifest["version"] == 3 and len(list(folder.rglob("*.arrow"))) == len(manifest["shards"])
     assert_same(resumed(folder), resumed(V1 / case["store"]))
+
+
+@pytest.mark.parametrize("case", cases(V1), ids=lambda case: case["store"])
+def test_a_shards_checksum_is_not_taken_for_that_of_an_input(case):
+    loader = getattr(rl, case["recipe"])(V1 / case["store"], engine="inline", **case["options"])
+    assert set(maker_of(loader).batches.catalog.index.arrays["file_checksums"]) == {NO_CHECKSUM}

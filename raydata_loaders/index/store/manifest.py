@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from raydata_loaders.arrays import Coding
@@ -15,6 +16,7 @@ from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.listing import STORE_MARK
 from raydata_loaders.files.location import Location, is_refusal
+from raydata_loaders.index.index import NO_CHECKSUM, by_file, text_column
 from raydata_loaders.index.store.checked import Form, Run
 from raydata_loaders.notices import Notice
 
@@ -32,6 +34,16 @@ class Input(NamedTuple):
     mtime: int
     samples: int
     speaker: str | None = None
+
+
+def input_columns(inputs: Sequence[Input]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The inputs as columns of an index, and the summary that a manifest may have in place of their list."""
+    stats = np.array([(item.size, item.mtime, 0) for item in inputs], np.int64)
+    samples = np.array([item.samples for item in inputs], np.int64)
+    checksums = np.full(len(inputs), NO_CHECKSUM, np.int64)
+    columns, summary = by_file([item.name for item in inputs], stats, samples, checksums)
+    speakers = {} if inputs[0].speaker is None else text_column("speaker", [item.speaker or "" for item in inputs])
+    return speakers | columns, summary
 
 
 class Shard(NamedTuple):

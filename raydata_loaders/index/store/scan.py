@@ -19,8 +19,7 @@ from raydata_loaders.index.index import About
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
 from raydata_loaders.index.store import checked, shards
-from raydata_loaders.index.store.inputs import speakers_of, stats_of
-from raydata_loaders.index.store.manifest import MEND, Manifest, checksum_in
+from raydata_loaders.index.store.manifest import MEND, Manifest, checksum_in, input_columns
 from raydata_loaders.index.store.plans import check_index_files
 from raydata_loaders.index.store.writer import read_shard
 from raydata_loaders.options import Limits
@@ -31,6 +30,10 @@ _LISTED_SHARDS = 1000  # One request lists this many. In a larger store, a missi
 
 def _restore(draft: Draft, manifest: Manifest) -> None:
     """Make the draft that of the store's inputs."""
+    summary = manifest.many_inputs or {}
+    if manifest.inputs:
+        columns, summary = input_columns(manifest.inputs)
+        draft.arrays |= columns
     draft.about = About(
         manifest.recipe,
         manifest.options,
@@ -40,12 +43,8 @@ def _restore(draft: Draft, manifest: Manifest) -> None:
         index=manifest.index if manifest.array_files else None,
         plans=manifest.plans,
         array_files=manifest.array_files,
-        **manifest.many_inputs or {},
+        **summary,
     )
-    if inputs := manifest.inputs:
-        draft.listing = Listing(draft.listing.base, [item.name for item in inputs], stats_of(inputs))
-        draft.found = {number: [Found(item.samples)] for number, item in enumerate(inputs)}
-        draft.arrays |= speakers_of(inputs)
     draft.meta, draft.light, draft.tables = manifest.meta, manifest.light, dict(manifest.tables)
     draft.counts.update(manifest.counts)
     draft.skipped = [item._replace(fix=_LEFT_OUT) for item in manifest.skipped]

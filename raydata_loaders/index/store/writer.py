@@ -17,8 +17,15 @@ from raydata_loaders.files.requests import each
 from raydata_loaders.index.array_file import Arrays, ArrayWriter, Chunked
 from raydata_loaders.index.store import checked
 from raydata_loaders.index.store.folder import SCRATCH
-from raydata_loaders.index.store.inputs import input_columns
-from raydata_loaders.index.store.manifest import MEND, Manifest, Shard, checksum, fits_its_name, write_manifest
+from raydata_loaders.index.store.manifest import (
+    MEND,
+    Manifest,
+    Shard,
+    checksum,
+    fits_its_name,
+    input_columns,
+    write_manifest,
+)
 from raydata_loaders.index.store.plans import with_plans
 from raydata_loaders.index.store.shards import Samples
 
