@@ -27,20 +27,12 @@ from raydata_loaders.index.linked import LINKED
 from raydata_loaders.index.protocols import Storage, Storing
 from raydata_loaders.index.reader import BadRows, Reader
 from raydata_loaders.index.scanner import Call, Runner
-from raydata_loaders.index.store.checked import SHARD_VERSION
+from raydata_loaders.index.store.checked import SHARD_VERSION, key_of
 from raydata_loaders.index.store.folder import scratch_folder, writing
 from raydata_loaders.index.store.manifest import Input, Manifest, finished_manifest, is_store, read_manifest
 from raydata_loaders.index.store.scatter import Scatter, collect, spill
 from raydata_loaders.index.store.shards import Samples
-from raydata_loaders.index.store.writer import (
-    StoreIndex,
-    Written,
-    keep_shard,
-    key_of,
-    parked,
-    shards_by_key,
-    write_shard,
-)
+from raydata_loaders.index.store.writer import StoreIndex, Written, keep_shard, parked, shards_by_key, write_shard
 from raydata_loaders.index.tasks import bundle
 from raydata_loaders.notices import warn
 from raydata_loaders.options import Options

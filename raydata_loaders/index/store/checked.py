@@ -63,9 +63,9 @@ class Contents(NamedTuple):
     notes: Any
 
 
-def _key(name: str) -> int:
-    """From a shard's name or its key, which begins the name."""
-    return crc32(name.rpartition("/")[2].partition("-")[0].encode())
+def key_of(name: str) -> str:
+    """A shard's key begins its name."""
+    return name.rpartition("/")[2].partition("-")[0]
 
 
 def _group_starts(samples: shards.Samples) -> list[int]:
@@ -92,8 +92,9 @@ def encode(samples: shards.Samples, key: str, notes: Any) -> pa.Buffer:
     if not ragged:
         view = memoryview(data).cast("B")
         starts = [_first_batch(data), *ends[:-1]]
+        seeds = piece_seeds(crc32(key.encode()), np.array(starts))
         mark = bytes(view[starts[0] : ends[0]]).index(b"#" * MARK_BYTES)
-        for start, end, seed in zip(starts, ends, piece_seeds(_key(key), np.array(starts)).tolist(), strict=True):
+        for start, end, seed in zip(starts, ends, seeds.tolist(), strict=True):
             assert view[start + mark : start + mark + MARK_BYTES] == b"#" * MARK_BYTES
             view[start + mark : start + mark + MARK_BYTES] = b"%08x" % crc32(
                 view[start + mark + MARK_BYTES : end], seed
@@ -101,18 +102,22 @@ def encode(samples: shards.Samples, key: str, notes: Any) -> pa.Buffer:
     return data
 
 
+def _forms(schema: pa.Schema) -> list[Form]:
+    return [Form(field.name, *shards.stored_as(field), pa.types.is_large_list(field.type)) for field in schema]
+
+
+def _decoded(form: Form, table: pa.Table) -> Column | Ragged:
+    rows = table[form.name].combine_chunks()
+    items = rows.flatten() if form.ragged else rows
+    flat = items.flatten() if pa.types.is_fixed_size_list(items.type) else items
+    values = flat.to_numpy().view(form.stored_dtype).reshape(len(items), *form.stored_shape)
+    return Ragged(values, np.diff(rows.offsets.to_numpy())) if form.ragged else Column(values, form.coding)
+
+
 def decode(data: pa.Buffer) -> shards.Samples:
     """All samples of a shard."""
-    table, samples = pa.ipc.open_file(data).read_all(), dict[str, Column | Ragged]()
-    for field, column in zip(table.schema, table.columns, strict=True):
-        (dtype, shape, coding), rows = shards.stored_as(field), column.combine_chunks()
-        items = rows.flatten() if pa.types.is_large_list(field.type) else rows
-        flat = items.flatten() if pa.types.is_fixed_size_list(items.type) else items
-        values = flat.to_numpy().view(dtype).reshape(len(items), *shape)
-        samples[field.name] = (
-            Column(values, coding) if items is rows else Ragged(values, np.diff(rows.offsets.to_numpy()))
-        )
-    return samples
+    table = pa.ipc.open_file(data).read_all()
+    return {form.name: _decoded(form, table) for form in _forms(table.schema)}
 
 
 def _first_batch(data: pa.Buffer) -> int:
@@ -123,23 +128,19 @@ def _first_batch(data: pa.Buffer) -> int:
     return source.tell()
 
 
-def contents(data: pa.Buffer, name: str, light: Sequence[str]) -> Contents:
+def contents(data: pa.Buffer, light: Sequence[str]) -> Contents:
     """Of the shard `data`. The index gets a copy of its `light` columns."""
     reader = pa.ipc.open_file(data)
-    forms = [Form(field.name, *shards.stored_as(field), pa.types.is_large_list(field.type)) for field in reader.schema]
-    ragged, arrays = any(form.ragged for form in forms), {}
-    table = reader.read_all() if ragged or light else None
-    for form in forms if table is not None else ():
-        column: Any = table[form.name]  # type: ignore[index]
+    forms = _forms(reader.schema)
+    ragged = any(form.ragged for form in forms)
+    table: pa.Table = reader.read_all() if ragged or light else None
+    arrays = {}
+    for form in forms:
         if form.name in light:
-            values = column.combine_chunks()
-            flat = values.flatten() if pa.types.is_fixed_size_list(values.type) else values
-            arrays[f"sample/{form.name}"] = (
-                flat.to_numpy().view(form.stored_dtype).reshape(len(values), *form.stored_shape)
-            )
+            arrays[f"sample/{form.name}"] = _decoded(form, table).values
         elif ragged:
-            arrays |= _places(form, column, data)
-    if table is not None and ragged:
+            arrays |= _places(form, table[form.name], data)
+    if ragged:
         arrays[CHECKSUMS] = checksums(data, _RAGGED_PIECE)
         return Contents(table.num_rows, forms, [], arrays, shards.notes_of(reader.schema))
     runs = _runs(reader, data)
@@ -186,9 +187,10 @@ def parts(file: FileRef, rows: int, forms: Sequence[Form], runs: Sequence[Run]) 
 
     if not runs:
         return [Part(rows, {form.name: stored(form, rows, Checks(0, file.size, _RAGGED_PIECE)) for form in forms})]
+    key = crc32(key_of(file.name).encode())
     found = []
     for run in runs:
-        checks = Checks(run.start, run.start + run.rows // run.group * run.size, run.size, run.mark, _key(file.name))
+        checks = Checks(run.start, run.start + run.rows // run.group * run.size, run.size, run.mark, key)
         columns = {
             form.name: stored(form, run.rows, checks, run.start + offset, run.group, run.size)
             for form, offset in zip(forms, run.offsets, strict=True)

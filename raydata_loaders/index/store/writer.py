@@ -52,14 +52,10 @@ class Written(NamedTuple):
 
 
 def _written(name: str, data: pa.Buffer, light: Sequence[str], new: bool) -> Written:
-    found = checked.contents(data, name, light)
+    found = checked.contents(data, light)
     index = checked.pack(found.arrays)
     shard = Shard(name, found.rows, data.size, runs=found.runs or (), damaged=found.notes["damaged"])
     return Written(shard, tuple(found.forms), index, new)
-
-
-def key_of(name: str) -> str:
-    return name.rpartition("/")[2].partition("-")[0]
 
 
 def shards_by_key(folder: Location) -> dict[str, list[str]]:
@@ -67,7 +63,7 @@ def shards_by_key(folder: Location) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name in (folder / "shards").files():
         if name.endswith(".arrow"):
-            found.setdefault(key_of(name), []).append(f"shards/{name}")
+            found.setdefault(checked.key_of(name), []).append(f"shards/{name}")
     return found
 
 
