@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,11 +13,14 @@ from zlib_ng.zlib_ng import crc32
 from raydata_loaders.arrays import bounds, groups
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.packed import Packed
+from raydata_loaders.files.spool import Spool
 from raydata_loaders.index.array_file import Arrays, Chunked
 from raydata_loaders.index.index import Index
 from raydata_loaders.index.protocols import Storage
+from raydata_loaders.index.store.writer import in_parts
 from raydata_loaders.plan.layout import IDS, PLAIN, SLOTS, suited_run
 from raydata_loaders.plan.shuffle import permute
+from raydata_loaders.plan.sorting import parts
 from raydata_loaders.plan.stored_rows import GROUPS, ROW_ENDS, grouped
 from raydata_loaders.transforms.draws import key
 
@@ -47,46 +48,36 @@ def _spans(total: int, step: int = _CHUNK) -> Iterator[np.ndarray]:
 class _Tables:
     """Arrays that grow on the disk. `ids` lists the samples in stored order."""
 
-    def __init__(self, samples: int, files: contextlib.ExitStack) -> None:
+    def __init__(self, samples: int) -> None:
         self._samples = samples
-        self._files = files
-        self._id_type = np.dtype("uint32" if samples <= 1 << 32 else "int64")
-        self._spools: dict[str, tuple[Any, np.dtype]] = {}
+        self._ids = Spool(np.dtype("uint32" if samples <= 1 << 32 else "int64"))
+        self._spools = {IDS: self._ids}
         self.checksum = 0
 
     def add(self, name: str, values: np.ndarray) -> None:
         if name not in self._spools:
-            self._spools[name] = self._files.enter_context(tempfile.TemporaryFile()), values.dtype  # noqa: SIM115
-        self._spools[name][0].write(values.tobytes())
-        self.checksum = crc32(values.tobytes(), self.checksum) if name == IDS else self.checksum
+            self._spools[name] = Spool(values.dtype)
+        self._spools[name].append(values)
 
     def add_ids(self, ids: np.ndarray) -> None:
-        self.add(IDS, ids.astype(self._id_type))
-
-    def _chunks(self, name: str) -> Iterator[np.ndarray]:
-        file, dtype = self._spools[name]
-        file.seek(0)
-        while data := file.read(_CHUNK * dtype.itemsize):
-            yield np.frombuffer(data, dtype)
+        ids = ids.astype(self._ids.dtype)
+        self._ids.append(ids)
+        self.checksum = crc32(ids, self.checksum)
 
     def _slots(self) -> Iterator[np.ndarray]:
         """The inverse of the ids, for some of them in each pass."""
         for low in range(0, self._samples, _INVERTED_AT_ONCE):
-            slots = np.empty(min(_INVERTED_AT_ONCE, self._samples - low), self._id_type)
-            for number, ids in enumerate(self._chunks(IDS)):
+            slots = np.empty(min(_INVERTED_AT_ONCE, self._samples - low), self._ids.dtype)
+            for part in parts(self._samples):
+                ids = self._ids[part]
                 at = np.flatnonzero((ids >= low) & (ids <= low + len(slots) - 1))
-                slots[ids[at] - low] = number * _CHUNK + at
+                slots[ids[at] - low] = part.start + at
             yield slots
 
     def arrays(self) -> dict[str, Chunked]:
-        def whole(name: str) -> Chunked:
-            file, dtype = self._spools[name]
-            assert file.tell() == self._samples * dtype.itemsize
-            return Chunked(dtype.name, (self._samples,), lambda: self._chunks(name))
-
-        return {name: whole(name) for name in self._spools} | {
-            SLOTS: Chunked(self._id_type.name, (self._samples,), self._slots)
-        }
+        assert all(spool.shape == (self._samples,) for spool in self._spools.values())
+        tables = {name: in_parts(spool) for name, spool in self._spools.items()}
+        return tables | {SLOTS: Chunked(self._ids.dtype.name, self._ids.shape, self._slots)}
 
 
 def _list_buckets(batches: Indexed, tables: _Tables) -> dict[str, Any]:
@@ -130,13 +121,12 @@ def _list_rows(packed: Packed, tables: _Tables) -> dict[str, Any]:
 
 def _listed(batches: Any, shuffle: Mapping[str, Any], fill: Callable[[Any, _Tables], dict[str, Any]]) -> Arrangement:
     def build() -> dict[str, Any]:
-        tables = _Tables(batches.catalog.index.num_samples, files)
+        tables = _Tables(batches.catalog.index.num_samples)
         note = fill(batches, tables) | {"listed": f"{tables.checksum:08x}"}
         return {**tables.arrays(), "note": np.frombuffer(json.dumps(note).encode(), np.uint8)}
 
     depends_on = [shuffle["seed"], shuffle["batching"], batches.options.bucket_ties]
-    with contextlib.ExitStack() as files:
-        cached = batches.selection.cached("layout", depends_on, build)
+    cached = batches.selection.cached("layout", depends_on, build)
     return Arrangement({**shuffle, **json.loads(cached.open()["note"][:].tobytes())}, cached)
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Literal
+from typing import Literal
 
 import numpy as np
 
-from raydata_loaders.errors import StorageError
+from raydata_loaders.files.spool import Spool
 
 PART = 1 << 21  # About so many rows are in memory at once.
 
@@ -31,34 +29,12 @@ def _sorted(columns: Columns) -> list[np.ndarray]:
     return [column[order] for column in columns]
 
 
-class _Column:
-    """One column of all runs, end to end."""
-
-    def __init__(self, dtype: np.dtype) -> None:
-        self._dtype = dtype
-        self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    def append(self, values: np.ndarray) -> None:
-        try:
-            self._file.write(values.astype(self._dtype, casting="safe", copy=False).data)
-            self._file.flush()
-        except OSError as error:
-            raise StorageError(
-                f"{tempfile.gettempdir()}: cannot sort the samples there ({error}). Set TMPDIR to a larger disk."
-            ) from error
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        self._file.seek(start * self._dtype.itemsize)
-        return np.frombuffer(self._file.read((stop - start) * self._dtype.itemsize), self._dtype)
-
-
 class Sorted:
     """It takes all of `chunks` at once, and yields their rows by key, a part at a time. Equal keys keep their order."""
 
     def __init__(self, chunks: Iterable[Columns]) -> None:
         self._only: list[np.ndarray] | None = None  # A single run needs no file.
-        self._columns: list[_Column] = []
+        self._columns: list[Spool] = []
         self._edges = [0]
         self._marks: list[np.ndarray] = []  # of each run, the key of every `_step`th row
         self._step = max(1, PART // _MARKS_IN_A_PART)
@@ -71,7 +47,7 @@ class Sorted:
             self._only = None
 
     def _spool(self, run: Columns) -> None:
-        self._columns = self._columns or [_Column(values.dtype) for values in run]
+        self._columns = self._columns or [Spool(values.dtype) for values in run]
         for column, values in zip(self._columns, run, strict=True):
             column.append(values)
         self._edges.append(self._edges[-1] + len(run[0]))
@@ -87,8 +63,8 @@ class Sorted:
         starts = self._edges[:-1]
         for mark in [*np.argsort(keys, kind="stable")[_MARKS_IN_A_PART::_MARKS_IN_A_PART].tolist(), None]:
             stops = self._edges[1:] if mark is None else self._before(keys[mark], int(runs[mark]), int(rows[mark]))
-            spans = list(zip(starts, stops, strict=True))
-            yield _sorted([np.concatenate([column.read(*span) for span in spans]) for column in self._columns])
+            spans = list(map(slice, starts, stops))
+            yield _sorted([np.concatenate([column[span] for span in spans]) for column in self._columns])
             starts = stops
 
     def _before(self, key: np.generic, own_run: int, row: int) -> list[int]:
@@ -97,6 +73,6 @@ class Sorted:
         for run, (start, stop) in enumerate(itertools.pairwise(self._edges)):
             side: Literal["left", "right"] = "right" if run < own_run else "left"
             start += self._step * max(0, int(self._marks[run].searchsorted(key, side)) - 1)
-            near = self._columns[0].read(start, min(stop, start + self._step))
+            near = self._columns[0][start : min(stop, start + self._step)]
             stops.append(row if run == own_run else start + int(near.searchsorted(key, side)))
         return stops

@@ -1,9 +1,12 @@
 """Stores that `prepare(shuffle=True)` lays out for a loader."""
 
+import errno
 import functools
+import io
 import itertools
 import json
 import shutil
+import tempfile
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +18,7 @@ import raydata_loaders as rl
 from raydata_loaders.batches import arranging
 from raydata_loaders.datasets import preparing
 from raydata_loaders.index.store import scatter
+from raydata_loaders.plan import sorting
 from tests import documents as docs
 from tests import inputs
 from tests.conftest import ROOT
@@ -128,6 +132,7 @@ def test_a_choice_has_the_samples_of_the_raw_choice_and_resampling_its_stream(ca
 
 def test_best_fit_rows_keep_their_documents_also_in_most_of_a_store(tmp_path, monkeypatch):
     monkeypatch.setattr(arranging, "_CHUNK", 100)
+    monkeypatch.setattr(sorting, "PART", 100)
     monkeypatch.setattr(arranging, "_INVERTED_AT_ONCE", 400)
     raw, store = laid_out("best_fit", tmp_path)
     assert samples(store) == samples(raw)
@@ -301,3 +306,14 @@ def test_a_dataset_and_its_store_are_read_in_the_stores_runs(ray_cluster, bucket
     assert sum(int(batch["id"].max() - batch["id"].min()) == 15 for batch in table.with_options()) >= 58
     assert table.batch(0)["n"].float().std() > 100 and sorted(ids(table.with_options())) == list(range(1024))
     assert not recurring(table)
+
+
+def test_a_full_temporary_folder_is_named_with_the_way_out(tmp_path, monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    loader = rl.table_loader({"x": [np.ones(length) for length in range(9)]}, 4, engine="inline")
+    monkeypatch.setattr(tempfile, "TemporaryFile", Full)
+    with pytest.raises(rl.LoaderError, match="No space left.*Set TMPDIR"):
+        rl.prepare(loader, tmp_path / "store")

@@ -10,7 +10,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from zlib_ng.zlib_ng import crc32
 
 from raydata_loaders.arrays import Coding, Column, Ragged, bounds
 from raydata_loaders.files.regions import MARK_BYTES, checksums, piece_seeds
+from raydata_loaders.files.spool import Spool
 from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.parts import Checks, FileRef, Part, Span, Stored
 from raydata_loaders.index.store import shards
@@ -223,8 +224,11 @@ def _unpack(packed: bytes, name: str) -> np.ndarray:
     return np.cumsum(values) if values.dtype == np.int64 and values.ndim == 1 else values
 
 
-def joined(shares: Callable[[], Iterable[bytes]]) -> dict[str, Chunked]:
-    """The index's columns, from the packed shares of all shards in order."""
+def joined(packed: np.ndarray | Spool, edges: Sequence[int]) -> dict[str, Chunked]:
+    """The index's columns, from the `packed` shares of all shards, which lie in order between `edges`."""
+
+    def shares() -> Iterator[bytes]:
+        return (packed[start:stop].tobytes() for start, stop in itertools.pairwise(edges))
 
     def chunks(name: str) -> Iterator[np.ndarray]:
         return (_unpack(share, name) for share in shares())

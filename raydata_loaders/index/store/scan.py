@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import posixpath
 from collections.abc import Iterator
 from typing import Any
@@ -103,14 +102,12 @@ class _StoreScanner(Scanner):
 
     def _arrays(self, folder: Location, name: str, limits: Limits) -> dict[str, Chunked]:
         edges = bounds([shard.indexed for shard in self._manifest.shards]).tolist()
-        damaged = LoaderError(f"{folder / name}: the store's index is missing or damaged. Run prepare again.")
         stat = (folder / name).stat()
-        if stat is None or stat.size != edges[-1]:
-            raise damaged
-        data = mapped(File.at(folder, name, stat), checksum_in(name), limits)
-        if data is None:
-            raise damaged
-        return checked.joined(lambda: (data[start:stop].tobytes() for start, stop in itertools.pairwise(edges)))
+        if stat and stat.size == edges[-1]:
+            data = mapped(File.at(folder, name, stat), checksum_in(name), limits)
+            if data is not None:
+                return checked.joined(data, edges)
+        raise LoaderError(f"{folder / name}: the store's index is missing or damaged. Run prepare again.")
 
 
 def shard_stats(folder: Location, manifest: Manifest) -> Iterator[tuple[Stat | None, str | None]]:

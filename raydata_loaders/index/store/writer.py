@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import tempfile
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import pyarrow as pa
 from raydata_loaders.errors import LoaderError, Skipped
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
+from raydata_loaders.files.spool import Spool
 from raydata_loaders.index.array_file import Arrays, ArrayWriter, Chunked
 from raydata_loaders.index.store import checked
 from raydata_loaders.index.store.folder import SCRATCH
@@ -28,10 +28,10 @@ from raydata_loaders.index.store.manifest import (
 )
 from raydata_loaders.index.store.plans import with_plans
 from raydata_loaders.index.store.shards import Samples
+from raydata_loaders.plan.sorting import parts
 
 _PARKED_BYTES = 32 << 10
 _PARKED_AT_ONCE = 32
-_CHUNK = 1 << 21
 _LISTED_INPUTS = 1000  # Any more are in the index, so that the manifest stays small.
 
 
@@ -104,9 +104,8 @@ def parked(folder: Location, written: Written) -> Written:
     return written._replace(packed=name)
 
 
-def _in_chunks(values: np.ndarray) -> Chunked:
-    starts = range(0, len(values), _CHUNK)
-    return Chunked(values.dtype.name, values.shape, lambda: (values[start : start + _CHUNK] for start in starts))
+def in_parts(values: np.ndarray | Spool) -> Chunked:
+    return Chunked(values.dtype.name, values.shape, lambda: (values[part] for part in parts(values.shape[0])))
 
 
 class StoreIndex:
@@ -118,8 +117,8 @@ class StoreIndex:
         self._folder = folder
         self._forms: dict[tuple[checked.Form, ...], int] = {}
         self._waiting: list[bytes | str] = []
-        self._sizes: list[int] = []
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        self._spool = Spool(np.dtype("uint8"))
+        self._edges = [0]  # of the shares in the spool
 
     def add(self, written: Written) -> None:
         self.shards.append(written.shard._replace(form=self._forms.setdefault(written.forms, len(self._forms))))
@@ -130,18 +129,16 @@ class StoreIndex:
 
     def _spool_waiting(self) -> None:
         names = [share for share in self._waiting if isinstance(share, str)]
-        fetched = iter(each(lambda name: (self._folder / name).read(), names, _PARKED_AT_ONCE) if names else ())
-        self._sizes += [self._spool.write(next(fetched) if isinstance(it, str) else it) for it in self._waiting]
+        fetched = iter(each(lambda name: (self._folder / name).read(), names, _PARKED_AT_ONCE))
+        for share in self._waiting:
+            self._spool.append(np.frombuffer(next(fetched) if isinstance(share, str) else share, np.uint8))
+            self._edges.append(self._spool.shape[0])
         self._waiting = []
-
-    def _shares(self) -> Iterator[bytes]:
-        self._spool.seek(0)
-        return map(self._spool.read, self._sizes)
 
     def _write_index(self, manifest: Manifest, more: Mapping[str, np.ndarray]) -> Manifest:
         self._spool_waiting()
-        arrays: dict[str, np.ndarray | Chunked] = dict(checked.joined(self._shares))
-        arrays |= {name: _in_chunks(values) for name, values in more.items()}
+        arrays: dict[str, np.ndarray | Chunked] = dict(checked.joined(self._spool, self._edges))
+        arrays |= {name: in_parts(values) for name, values in more.items()}
         if len(manifest.inputs) > _LISTED_INPUTS:
             columns, summary = input_columns(manifest.inputs)
             arrays |= columns
@@ -164,8 +161,7 @@ class StoreIndex:
         Returns what `prepare` does.
         """
         manifest = dataclasses.replace(manifest, shards=self.shards, forms=list(self._forms))
-        with self._spool:
-            manifest = self._write_index(manifest, more or {})
+        manifest = self._write_index(manifest, more or {})
         write_manifest(self._folder, with_plans(self._folder, manifest, plans or {}))
         return {
             "samples": sum(shard.rows for shard in self.shards),
