@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from raydata_loaders.batches.base import Batches
@@ -27,6 +27,11 @@ from raydata_loaders.transforms.draws import key
 
 _PREPARE = "Run the Dataset once with prepare(dataset, out), and train on read_table(out)"
 _FOR_TASKS_ONLY = ("max_calls", "max_retries", "retry_exceptions", "scheduling_strategy")
+
+
+def _kind(node: Any) -> str:
+    """Of an operator or an expression."""
+    return type(node).__name__
 
 
 def _refusal(operator: Any, why: str, way_out: str = _PREPARE) -> LoaderError:
@@ -58,7 +63,7 @@ def rename_columns(columns: Mapping[str, Any], names: Mapping[str, str]) -> dict
 
 def _projection(operator: Any) -> Map:
     expressions = argument(operator, "exprs")
-    kinds, rest = [type(each).__name__ for each in expressions], expressions[1:]
+    kinds, rest = list(map(_kind, expressions)), expressions[1:]
     if set(kinds) == {"ColumnExpr"}:
         return Map(functools.partial(select_columns, names=[each.name for each in expressions]), Columns())
     if kinds[0] == "StarExpr" and all(argument(each, "is_rename") for each in rest):
@@ -74,7 +79,7 @@ def _function(operator: Any) -> Map:
         raise _refusal(operator, "has ray_remote_args_fn, and a pool's actors are all alike", "Pass the resources")
     if batch_format not in FORMATS:
         raise _refusal(operator, f"has batch_format={batch_format!r}", 'Pass "numpy", "pandas" or "pyarrow"')
-    view: View = EachRow() if type(operator).__name__ == "MapRows" else FORMATS[batch_format]()
+    view: View = EachRow() if _kind(operator) == "MapRows" else FORMATS[batch_format]()
     args, kwargs = argument(operator, "fn_args") or (), argument(operator, "fn_kwargs") or {}
     if type(fn) in OWN_TRANSFORMS and type(view) is FORMATS["numpy"] and not (args or kwargs):
         view = Whole()
@@ -110,39 +115,27 @@ def _bucketed(batches: Batches, operator: Any) -> Batches:
     )
 
 
-@dataclass(frozen=True)
-class _Lineage:
-    """Each of the `steps` so far says of a column what it was called before, or None if its values may differ."""
-
-    steps: tuple[Callable[[str], str | None], ...] = ()
-
-    def source(self, name: str | None) -> str | None:
-        """The reader's column that has the same values."""
-        for step in reversed(self.steps):
-            name = name and step(name)
-        return name
-
-    def after(self, operator: Any) -> _Lineage:
-        if type(operator).__name__ == "Project":
-            return _Lineage((*self.steps, functools.partial(_before_projection, argument(operator, "exprs"))))
-        dropped = internals.dropped_columns(argument(operator, "fn"))
-        return _Lineage((*self.steps, lambda name: None if dropped is None or name in dropped else name))
-
-
 def _before_projection(expressions: Sequence[Any], name: str) -> str | None:
-    def kind(expression: Any) -> str:
-        return type(expression).__name__
-
     for each in reversed(expressions):
-        if kind(each) != "StarExpr" and each.name == name:
-            inner = each.expr if kind(each) == "AliasExpr" else each
-            return inner.name if kind(inner) == "ColumnExpr" else None
+        if _kind(each) != "StarExpr" and each.name == name:
+            inner = each.expr if _kind(each) == "AliasExpr" else each
+            return inner.name if _kind(inner) == "ColumnExpr" else None
     renamed = any(argument(each, "is_rename") and each.expr.name == name for each in expressions)
-    known = all(kind(each) in ("StarExpr", "AliasExpr", "ColumnExpr") for each in expressions)
-    return name if known and not renamed and "StarExpr" in map(kind, expressions) else None
+    known = all(_kind(each) in ("StarExpr", "AliasExpr", "ColumnExpr") for each in expressions)
+    return name if known and not renamed and "StarExpr" in map(_kind, expressions) else None
 
 
-def _filtered(batches: Batches, operator: Any, lineage: _Lineage) -> Batches:
+def _source(name: str | None, earlier: Sequence[Any]) -> str | None:
+    """The reader's column with the values that `name` has after the `earlier` operators. None if they may differ."""
+    for operator in reversed(earlier):
+        if _kind(operator) == "Project":
+            name = name and _before_projection(argument(operator, "exprs"), name)
+        elif (dropped := internals.dropped_columns(argument(operator, "fn"))) is None or name in dropped:
+            return None
+    return name
+
+
+def _filtered(batches: Batches, operator: Any, earlier: Sequence[Any]) -> Batches:
     """As `Loader.filter`, on the values that Ray would see there."""
     if (expression := argument(operator, "predicate_expr")) is None:
         way_out = f"Pass expr= an expression of ray.data.expressions.col. Or else: {_PREPARE}"
@@ -152,7 +145,7 @@ def _filtered(batches: Batches, operator: Any, lineage: _Lineage) -> Batches:
     declared = metadata_of(batches).declared
     known = {name: each._replace(values=each.in_dataset) for name, each in declared.items() if each.in_dataset}
     known |= {"path": declared["file"]} if batches.options.include_paths else {}
-    sources = {name: lineage.source(name) for name in internals.columns_of(expression)}
+    sources = {name: _source(name, earlier) for name in internals.columns_of(expression)}
     for name, source in sources.items():
         if source is None:
             way_out = f"Put the filter first. Or else: {_PREPARE}"
@@ -176,24 +169,22 @@ def maker_of_dataset(dataset: Any) -> BlockMaker:
     if (origin := getattr(argument(source, "datasource"), "origin", None)) is None:
         raise _refusal(source, "is none of the read_* functions of raydata_loaders, whose rows have an index")
     options, maps, buckets = origin.options, [], []
-    lineage, filters = _Lineage(), []
+    filters = []
+    mapped: list[Any] = []  # the operators of the maps
     for step in steps:
-        kind = type(step).__name__
+        kind = _kind(step)
         if kind in ("RandomShuffle", "RandomizeBlocks"):
             options = shuffled(options, internals.shuffle_seed(step))
-        elif kind == "Project":
-            maps.append(_projection(step))
-            lineage = lineage.after(step)
         elif kind == "Filter":
-            filters.append((step, lineage))
+            filters.append((step, list(mapped)))
         elif kind == "MapBatches" and isinstance(argument(step, "fn"), Bucket):
             buckets.append(step)
-        elif kind in ("MapBatches", "MapRows"):
-            maps.append(_function(step))
-            lineage = lineage.after(step)
+        elif kind in ("Project", "MapBatches", "MapRows"):
+            maps.append(_projection(step) if kind == "Project" else _function(step))
+            mapped.append(step)
         else:
             raise _refusal(step, "may change which rows there are or where they lie, so batches cannot be planned")
     batches = origin.batches(replace(options, batch_size=1))
-    for step, lineage in filters:
-        batches = _filtered(batches, step, lineage)
+    for step, earlier in filters:
+        batches = _filtered(batches, step, earlier)
     return BlockMaker(functools.reduce(_bucketed, buckets, batches), tuple(maps))
