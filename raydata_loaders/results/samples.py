@@ -22,6 +22,7 @@ from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.linked import LINKED
+from raydata_loaders.index.metadata import texts
 from raydata_loaders.index.reader import Reader
 from raydata_loaders.index.store.manifest import is_store, read_manifest
 from raydata_loaders.plan.batching import Budget, ByFile
@@ -49,7 +50,10 @@ class OrderedSamples(abc.ABC):
     lengths_keys: Mapping[str, str] = {}  # as `Reader.lengths_keys`
     by_file = False  # whether shapes differ from file to file, so that no batch may mix them
 
-    def __init__(self, batches: Planned) -> None:
+    def __init__(self, batches: Planned, chosen: np.ndarray | None = None, budget: int | None = None) -> None:
+        """`chosen` has the sorted ids, unless those are all. `budget` bounds the rows times the length of a batch."""
+        self._chosen = chosen
+        self._budget = budget
         self.count = batches.num_samples
         self.batch_rows = batches.rows or -(-batches.num_samples // batches.num_batches)
 
@@ -61,7 +65,7 @@ class OrderedSamples(abc.ABC):
         """The columns `file` and `row`."""
 
     def ids(self, start: int, stop: int) -> np.ndarray:
-        return np.arange(start, stop)
+        return np.arange(start, stop) if self._chosen is None else self._chosen[start:stop].astype(np.int64)
 
     def row_bytes(self) -> int:
         return 1
@@ -69,17 +73,14 @@ class OrderedSamples(abc.ABC):
     def _lengths(self, ids: np.ndarray) -> np.ndarray | None:
         return None
 
-    def _budget(self) -> int | None:
-        return None
-
     def batched(self, ids: np.ndarray) -> tuple[np.ndarray, list[int]]:
         """`ids` in batches of similar length, and their sizes. The longest come first, to show any lack of memory."""
-        lengths, budget = self._lengths(ids), self._budget()
+        lengths = self._lengths(ids)
         if lengths is None:
             return ids, _even(len(ids), self.batch_rows)
-        if budget is None:
+        if self._budget is None:
             return ids[np.argsort(-lengths.astype(np.int64), kind="stable")], _even(len(ids), self.batch_rows)
-        order, counts, rows = by_budget(lengths, budget)
+        order, counts, rows = by_budget(lengths, self._budget)
         assert order is not None and rows is not None
         sizes = map(_even, counts[::-1].tolist(), rows[::-1].tolist())
         return ids[order[::-1]], list(itertools.chain.from_iterable(sizes))
@@ -105,8 +106,7 @@ def _origins(reader: Reader, ids: np.ndarray) -> dict[str, pa.Array]:
                 skipped.setdefault(item.file, []).append(int(found[0].replace(",", "")))
         for number, at in groups(which):
             rows[at] += np.searchsorted(sorted(skipped.get(names[number], ())), records[at])
-    texts = pa.array([name.encode(errors="backslashreplace") for name in names], pa.string())
-    return {"file": texts.take(which), "row": pa.array(rows, pa.int64())}
+    return {"file": texts(names).take(which), "row": pa.array(rows, pa.int64())}
 
 
 def _settings(reader: Reader) -> str:
@@ -119,23 +119,19 @@ class _OfFiles(OrderedSamples):
     reader: Reader
 
     def __init__(self, batches: Indexed) -> None:
-        super().__init__(batches)
+        batching = batches.reader.batching
+        super().__init__(batches, batches.selection.ids(), batching.budget if isinstance(batching, Budget) else None)
         self.reader = batches.reader
         self.lengths_keys = self.reader.lengths_keys
-        self.by_file = isinstance(self.reader.batching, ByFile)
+        self.by_file = isinstance(batching, ByFile)
         self._selection = batches.selection
         self._whole_files = batches.options.batch_size is None
-
-    def ids(self, start: int, stop: int) -> np.ndarray:
-        chosen = self._selection.ids()
-        return np.arange(start, stop) if chosen is None else chosen[start:stop].astype(np.int64)
 
     def _stamps(self) -> np.ndarray:
         """For each file, a hash of which of its samples were chosen, and of their stamps."""
         catalog = self.reader.catalog
         sums = np.zeros(catalog.index.num_files, np.uint64)
-        for start in range(0, self.count, _STAMPED_AT_ONCE):
-            ids = self.ids(start, min(self.count, start + _STAMPED_AT_ONCE))
+        for ids in self._selection.chunks(_STAMPED_AT_ONCE):
             stamps = self.reader.stamps(ids, Gatherer(catalog, stage=False))
             if stamps is None and self._selection.subset is None:
                 break
@@ -164,9 +160,6 @@ class _OfFiles(OrderedSamples):
 
     def _lengths(self, ids: np.ndarray) -> np.ndarray | None:
         return self.reader.sorting_lengths(ids)
-
-    def _budget(self) -> int | None:
-        return self.reader.batching.budget if isinstance(self.reader.batching, Budget) else None
 
     def _by_file(self, ids: np.ndarray) -> Iterator[tuple[np.ndarray, list[int]]]:
         for _, at in groups(self.reader.catalog.index.find(ids)[0]):
@@ -202,11 +195,8 @@ class _PackedRows(OrderedSamples):
 
 class _Items(OrderedSamples):
     def __init__(self, batches: ItemBatches) -> None:
-        super().__init__(batches)
+        super().__init__(batches, batches.items.ids, batches.items.max_tokens)
         self._items = batches.items
-
-    def ids(self, start: int, stop: int) -> np.ndarray:
-        return np.arange(start, stop) if self._items.ids is None else self._items.ids[start:stop]
 
     def inputs(self) -> list[KeyedFile]:
         items = self._items
@@ -217,9 +207,6 @@ class _Items(OrderedSamples):
 
     def _lengths(self, ids: np.ndarray) -> np.ndarray | None:
         return None if self._items.item_lengths is None else self._items.item_lengths[ids]
-
-    def _budget(self) -> int | None:
-        return self._items.max_tokens
 
 
 def samples_of(batches: Batches) -> OrderedSamples:
