@@ -1,12 +1,15 @@
-"""Which seed and epoch an execution of a Dataset has."""
+"""What a reader's Dataset was made from, and which seed and epoch each of its executions has."""
 
 from __future__ import annotations
 
 import enum
 import functools
 import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from raydata_loaders.batches.base import Batches
 from raydata_loaders.options import DatasetOptions
 
 
@@ -22,11 +25,20 @@ class Varies(enum.IntEnum):
     ORDER = 1
     ROWS = 2  # An id stands for other data, as with packed rows.
 
-    @classmethod
-    def under(cls, options: DatasetOptions, packed: bool) -> Varies:
-        if not options.shuffle or options.epoch is not None:
-            return cls.NOTHING
-        return cls.ROWS if packed else cls.ORDER
+
+@dataclass(frozen=True, repr=False)
+class Origin:
+    """What a reader's Dataset was made from: `batches(options)` gives the same rows under a loader's plan."""
+
+    batches: Callable[[DatasetOptions], Batches]
+    options: DatasetOptions
+    packed: bool = False
+
+    @property
+    def varies(self) -> Varies:
+        if not self.options.shuffle or self.options.epoch is not None:
+            return Varies.NOTHING
+        return Varies.ROWS if self.packed else Varies.ORDER
 
 
 class Executions:

@@ -5,17 +5,14 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
-from raydata_loaders.batches.base import Batches
-from raydata_loaders.datasets.executions import Varies
+from raydata_loaders.datasets.executions import Origin
 from raydata_loaders.datasets.guards import GuardedSource
-from raydata_loaders.options import DatasetOptions
 from raydata_loaders.runtime.ray import sending
 
 Makers = Sequence[Callable[[], pa.Table]]
@@ -40,20 +37,9 @@ def _blocks(make: Callable[[], pa.Table]) -> Iterator[pa.Table]:
     yield make()
 
 
-@dataclass(frozen=True, repr=False)
-class Origin:
-    """What a reader's Dataset was made from: `batches(options)` gives the same rows under a loader's plan."""
-
-    batches: Callable[[DatasetOptions], Batches]
-    options: DatasetOptions
-
-
 class _Functions(GuardedSource):
-    def __init__(
-        self, name: str, makers: Callable[[], Makers], rows: Sequence[int], varies: Varies, origin: Origin | None
-    ) -> None:
-        super().__init__(varies)
-        self.origin = origin
+    def __init__(self, name: str, makers: Callable[[], Makers], rows: Sequence[int], origin: Origin | None) -> None:
+        super().__init__(origin)
         self._name, self._makers, self._rows = name, makers, rows
 
     def get_name(self) -> str:
@@ -73,19 +59,14 @@ class _Functions(GuardedSource):
 
 
 def from_functions(
-    name: str,
-    makers: Callable[[], Makers],
-    rows: Sequence[int],
-    varies: Varies = Varies.NOTHING,
-    origin: Origin | None = None,
-    **remote_args: Any,
+    name: str, makers: Callable[[], Makers], rows: Sequence[int], origin: Origin | None = None, **remote_args: Any
 ) -> ray.data.Dataset:
     """One task and one block for each of `makers()`, with `rows` rows. Ray calls `makers` whenever it plans."""
     with warnings.catch_warnings():
         # The dict is deprecated, but older versions of Ray have a keyword for only some of its keys.
         warnings.filterwarnings("ignore", ".*ray_remote_args")
         return ray.data.read_datasource(
-            _Functions(name, makers, rows, varies, origin),
+            _Functions(name, makers, rows, origin),
             override_num_blocks=len(rows),
             ray_remote_args=remote_args or None,
         )

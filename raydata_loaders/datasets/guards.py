@@ -11,7 +11,7 @@ from typing import Any
 
 import ray.data
 
-from raydata_loaders.datasets.executions import Varies
+from raydata_loaders.datasets.executions import Origin, Varies
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.runtime.ray import internals
 
@@ -21,15 +21,16 @@ _USE_SUBSET = "Split a loader of the same files, and pass each part to the reade
 class GuardedSource(ray.data.Datasource):
     """A reader's source. Datasets that have none in their plan are left as Ray has them."""
 
-    def __init__(self, varies: Varies) -> None:
+    def __init__(self, origin: Origin | None) -> None:
         super().__init__()
-        self.varies = varies
+        self.origin = origin
 
 
 def _varies(*datasets: ray.data.Dataset) -> Varies | None:
     """The most that does among their readers, or None if they have none."""
     sources = (source for dataset in datasets for source in internals.datasources(dataset))
-    return max((source.varies for source in sources if isinstance(source, GuardedSource)), default=None)
+    origins = (source.origin for source in sources if isinstance(source, GuardedSource))
+    return max((origin.varies for origin in origins if origin), default=None)
 
 
 def _check_split(dataset: ray.data.Dataset, *args: Any, split_type: str = "random", **kwargs: Any) -> None:

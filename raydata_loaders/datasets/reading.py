@@ -15,8 +15,8 @@ from raydata_loaders.batches.rows import RowBatches, named, rows_of
 from raydata_loaders.batches.runs import Runs, slots_in_order
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.datasets.arrow import table_of
-from raydata_loaders.datasets.executions import Draw, Executions, PendingDraw, Varies
-from raydata_loaders.datasets.functions import Makers, Origin, PerWorker, from_functions
+from raydata_loaders.datasets.executions import Draw, Executions, Origin, PendingDraw
+from raydata_loaders.datasets.functions import Makers, PerWorker, from_functions
 from raydata_loaders.errors import enforce_budget
 from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.gather import Gatherer
@@ -46,9 +46,7 @@ def _makers(kept: PerWorker, blocks: int, executions: Executions) -> Makers:
     return [functools.partial(_block, kept, number, draw) for number in range(blocks)]
 
 
-def dataset_from(
-    name: str, make: MakeRows, count: int, row_bytes: int, origin: Origin, runs: Runs, *, packed: bool = False
-) -> ray.data.Dataset:
+def dataset_from(name: str, make: MakeRows, count: int, row_bytes: int, origin: Origin, runs: Runs) -> ray.data.Dataset:
     """`count` rows of about `row_bytes` each. A shuffled block is a stretch of the permutation, read where it lies."""
     options = origin.options
     # A power of two, so that usual batch sizes divide it, and enough blocks for every CPU to have some.
@@ -57,8 +55,7 @@ def dataset_from(
     rows = [min(step, count - start) for start in range(0, count, step)]
     kept = PerWorker((make, count, step, options.shuffle, runs, options.narrow))
     makers = functools.partial(_makers, kept, len(rows), Executions(options))
-    varies = Varies.under(options, packed)
-    return from_functions(name, makers, rows, varies, origin, **(options.ray_remote_args or {}))
+    return from_functions(name, makers, rows, origin, **(options.ray_remote_args or {}))
 
 
 @dataclass(frozen=True)
