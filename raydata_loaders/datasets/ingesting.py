@@ -34,11 +34,7 @@ def _with_own_id(block: pa.Table, key: str | None) -> pa.Table:
     if not {"id", "id_"} <= set(block.column_names):
         return block
     block = block.drop_columns("id")
-    return (
-        block
-        if key == "id_"
-        else block.rename_columns(["id" if name == "id_" else name for name in block.column_names])
-    )
+    return block if key == "id_" else block.rename_columns({"id_": "id"})
 
 
 def _in_chunks(keep: Callable[[Chunk], Any], key: str | None, shard_bytes: int, block: pa.Table) -> Iterator[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -165,10 +166,6 @@ class _ShardWriter(WithoutCaches):
         return [parked(self.folder, self.write(_Shard(**row))) for row in block.to_pylist()]
 
 
-def _write(shard: _Shard, writer: _ShardWriter) -> Written:
-    return writer.write(shard)
-
-
 def _scatter(start: int, stop: int, shared: tuple[_ShardWriter, np.ndarray, np.ndarray]) -> Any:
     writer, wanted, edges = shared
     return writer.scatter(start, stop, wanted, edges)
@@ -243,7 +240,7 @@ def _by_ray_data(shards: Sequence[_Shard], writer: _ShardWriter, options: Option
 
 
 def _by_calls(shards: Sequence[_Shard], writer: _ShardWriter, run: Runner) -> Iterator[Written]:
-    calls = [Call(functools.partial(_write, shard._replace(files=())), shard.files) for shard in shards]
+    calls = [Call(operator.methodcaller("write", shard._replace(files=())), shard.files) for shard in shards]
     return run("Preparing", calls, writer)
 
 
