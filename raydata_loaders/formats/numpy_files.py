@@ -10,6 +10,7 @@ import struct
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
+from types import EllipsisType
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -50,13 +51,13 @@ class NumpyArray(NamedTuple):
         plain = self.header.dtype.isnative and not self.header.fortran
         return self.start + self.header.size if plain and self.start is not None else None
 
-    def values(self) -> np.ndarray:
+    def read(self, at: tuple[slice, ...] | EllipsisType = ...) -> np.ndarray:
         shape, fortran, dtype, skip = self.header
         size = math.prod(shape) * dtype.itemsize
         data = self.read_bytes()[skip : skip + size]
         if len(data) != size:
             raise ValueError(f"an array has {len(data):,} of its {size:,} bytes")
-        return data.view(dtype).reshape(shape, order="F" if fortran else "C")
+        return data.view(dtype).reshape(shape, order="F" if fortran else "C")[at]
 
 
 def member_start(archive: np.ndarray, member: zipfile.ZipInfo) -> int:

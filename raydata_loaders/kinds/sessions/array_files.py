@@ -101,21 +101,18 @@ def _marked(arrays: Mapping[str, Array], **marks: Any) -> dict[str, Array]:
     return {name: array._replace(**marks) for name, array in arrays.items()}
 
 
-def _of_numpy(stored: NumpyArray) -> Array:
-    return Array(stored.header.shape, lambda at: stored.values()[at], stored.offset)
-
-
 def _numpy(members: Mapping[str, NumpyArray]) -> dict[str, Array]:
     arrays = {}
     trials = collections.defaultdict(list)
     for member, stored in members.items():
         name, marked, _ = member.partition(TRIAL_MARK)
+        array = Array(stored.header.shape, stored.read, stored.offset)
         if stored.header.dtype == np.dtype(object):
             arrays[name] = _pickled()
         elif marked:
-            trials[name].append(_of_numpy(stored))
+            trials[name].append(array)
         elif _numeric(stored.header.dtype):
-            arrays[name] = _of_numpy(stored)
+            arrays[name] = array
     return arrays | {name: stacked(items) for name, items in trials.items()}
 
 
@@ -180,36 +177,35 @@ def _dataset(node: Any, file: Any) -> Array | None:
     return Array(node.shape, read, hdf5_storage.offset_of(node, file))
 
 
-class _Hdf5Arrays(dict[str, Array]):
+class Hdf5Arrays(dict[str, Array]):
     """It lists a file's own arrays. One behind a link to another file is found only when it is asked for by name."""
 
     def __init__(self, file: Any) -> None:
         self._file = file
+        self.is_nwb = nwb.is_nwb(file)
+        file.visititems_links(self._add)
+
+    def _add(self, name: str, link: Any) -> None:
+        if not isinstance(link, need("h5py", "sessions").ExternalLink) and (array := self._array(name)):
+            self[name] = array
 
     def __contains__(self, name: object) -> bool:
         node = self._file.get(name) if name else self._file
         return name in self._file if node is None else _dataset(node, self._file) is not None
 
     def __missing__(self, name: str) -> Array:
-        if (array := _dataset(self._file.get(name), self._file)) is None:
+        if (array := self._array(name)) is None:
             raise BadData(f"{name} is a link to something that is not there", hdf5_storage.KEEP_TOGETHER)
         return array
 
-
-class NwbArrays(_Hdf5Arrays):
-    """Most of them are not recordings, so none is a default."""
-
-    def __setitem__(self, name: str, array: Array) -> None:
-        super().__setitem__(name, self._with_conversion(name, array))
-
-    def __missing__(self, name: str) -> Array:
-        return self._with_conversion(name, super().__missing__(name))
-
-    def _with_conversion(self, name: str, array: Array) -> Array:
+    def _array(self, name: str) -> Array | None:
+        array = _dataset(self._file.get(name), self._file)
+        if array is None or not self.is_nwb:
+            return array
         stored = self._by_rows(name, array)
-        if (conversion := nwb.conversion_of(self._file, name)) is None:
+        if (convert := nwb.conversion_of(self._file, name)) is None:
             return stored
-        scaled = Array(array.shape, lambda at: conversion.apply(array.read(at), at))
+        scaled = Array(array.shape, lambda at: convert(array.read(at), at))
         return stored._replace(scaled=self._by_rows(name, scaled))
 
     def _by_rows(self, name: str, array: Array) -> Array:
@@ -224,30 +220,14 @@ def _rows(array: Array, start: int, stop: int) -> Array:
     return Array((stop - start, *array.shape[1:]), lambda at: array.read((slice(start, stop),))[at])
 
 
-def _hdf5(path: str, stack: contextlib.ExitStack, matlab: bool) -> dict[str, Array]:
-    h5py = need("h5py", "sessions")
-    file = stack.enter_context(hdf5_storage.open_file(path))
-    if matlab:
-        return _marked({key[1:]: array for key, array in _mat73(file).items()}, of_matlab=True)
-    arrays = NwbArrays(file) if nwb.is_nwb(file) else _Hdf5Arrays(file)
-
-    def visit(name: str, link: Any) -> None:
-        if not isinstance(link, h5py.ExternalLink) and (array := _dataset(file.get(name), file)):
-            arrays[name] = array
-
-    file.visititems_links(visit)
-    return arrays
-
-
 @contextlib.contextmanager
 def open_arrays(file: File, limits: Limits) -> Iterator[dict[str, Array]]:
     """The file's arrays. One that has no name is called "". Faults in reading them become `BadData`."""
-    with contextlib.ExitStack() as stack:
-        path = stack.enter_context(local_copy(file))
-        stack.enter_context(parsing(f"a readable {file.suffix} file", file=file))
+    with local_copy(file) as path, parsing(f"a readable {file.suffix} file", file=file):
         head = file.location.read(0, 16)
         if file.suffix in (".npy", ".npz"):
-            yield _numpy(stack.enter_context(open_numpy(path, file.suffix, limits)))
+            with open_numpy(path, file.suffix, limits) as members:
+                yield _numpy(members)
         elif file.suffix in (".pt", ".pth"):
             loaded = TorchFile(path, limits, file)
             yield _pt(loaded, loaded.value)
@@ -255,5 +235,9 @@ def open_arrays(file: File, limits: Limits) -> Iterator[dict[str, Array]]:
             variables = need("scipy.io", "sessions").loadmat(path, appendmat=False)
             arrays = {name + key: array for name, value in variables.items() for key, array in _mat5(value).items()}
             yield _marked(arrays, of_matlab=True)
+        elif head.startswith(b"MATLAB"):
+            with hdf5_storage.open_file(path) as opened:
+                yield _marked({key[1:]: array for key, array in _mat73(opened).items()}, of_matlab=True)
         else:
-            yield _hdf5(path, stack, head.startswith(b"MATLAB"))
+            with hdf5_storage.open_file(path) as opened:
+                yield Hdf5Arrays(opened)

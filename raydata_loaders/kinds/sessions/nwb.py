@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import posixpath
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -41,25 +41,8 @@ def row_edges(group: Any, column: str) -> np.ndarray:
     return edges
 
 
-class Conversion(NamedTuple):
-    """From a series' stored numbers to its unit. `by_channel` has a further factor for each place on axis 1."""
-
-    factor: Any
-    offset: Any
-    by_channel: np.ndarray | None
-
-    def apply(self, stored: np.ndarray, at: tuple[slice, ...]) -> np.ndarray:
-        """`stored` is the series' part `at`."""
-        values = np.multiply(stored, self.factor, dtype=np.float64)
-        if self.by_channel is not None:
-            factors = self.by_channel[at[1]] if len(at) > 1 else self.by_channel
-            values *= factors.reshape(-1, *[1] * (values.ndim - 2))
-        values += self.offset
-        return values
-
-
-def conversion_of(file: Any, name: str) -> Conversion | None:
-    """That of the array `name`, unless it changes nothing."""
+def conversion_of(file: Any, name: str) -> Callable[[np.ndarray, tuple[slice, ...]], np.ndarray] | None:
+    """From a part of the array `name`, and its slices, to the array's unit. None if that would change nothing."""
     attributes = file[name].attrs
     factor = attributes.get("conversion", 1)
     offset = attributes.get("offset", 0)
@@ -67,7 +50,16 @@ def conversion_of(file: Any, name: str) -> Conversion | None:
     by_channel = beside[:] if beside is not None and posixpath.basename(name) == "data" else None
     if np.all(factor == 1) and np.all(offset == 0) and (by_channel is None or (by_channel == 1).all()):
         return None
-    return Conversion(factor, offset, by_channel)
+
+    def convert(stored: np.ndarray, at: tuple[slice, ...]) -> np.ndarray:
+        values = np.multiply(stored, factor, dtype=np.float64)
+        if by_channel is not None:  # a further factor for each place on axis 1
+            factors = by_channel[at[1]] if len(at) > 1 else by_channel
+            values *= factors.reshape(-1, *[1] * (values.ndim - 2))
+        values += offset
+        return values
+
+    return convert
 
 
 class Nwb:

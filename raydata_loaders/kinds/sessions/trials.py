@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from raydata_loaders.errors import BadData, some
-from raydata_loaders.kinds.sessions.array_files import Array, NwbArrays, stacked
+from raydata_loaders.kinds.sessions.array_files import Array, Hdf5Arrays, stacked
 
 AXES = ("trial", "time", "neuron")
 Axes = Sequence[str | None]
@@ -47,7 +47,7 @@ def _padded(number: re.Match[str]) -> str:
 
 
 def _default(arrays: Mapping[str, Array], axes: Axes) -> str:
-    if isinstance(arrays, NwbArrays):
+    if isinstance(arrays, Hdf5Arrays) and arrays.is_nwb:  # Most of its arrays are not recordings.
         raise BadData(
             "it is an NWB file, which has spike times and not dense trials",
             "Bin the spikes with bin_seconds=, or name a dense array with key=",

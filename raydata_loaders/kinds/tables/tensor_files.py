@@ -84,7 +84,7 @@ def _npz(arrays: Mapping[str, NumpyArray]) -> Tensors:
         if (dtype := array.header.dtype).kind not in "biufcU":
             problem = f"{name} holds {dtype}, not numbers or strings"
             raise BadData(problem, "Save a plain array, or leave it out with columns=")
-        return Tensor(Column.of(array.values()), lambda: array.offset)
+        return Tensor(Column.of(array.read()), lambda: array.offset)
 
     return {name: functools.partial(tensor, name, array) for name, array in arrays.items()}
 
