@@ -72,17 +72,7 @@ def choose(arrays: Mapping[str, Array], key: str | list[str] | None, axes: Axes)
     first = next(iter(chosen.values()))
     if first.in_lone_struct and axes[0] == "trial" and len(first.shape) == len(axes) - 1:  # The struct is one trial.
         chosen = {each: _alone(array) if array.in_lone_struct else array for each, array in chosen.items()}
-    return {each: (names[each].strip("/"), _with_last_axes(array, axes)) for each, array in chosen.items()}
-
-
-def _with_last_axes(array: Array, axes: Axes) -> Array:
-    """MATLAB drops last axes of size 1. Only that of trials is put back: a lack of another suggests wrong `axes`."""
-    kept = len(array.shape)
-    dropped = axes[kept:]
-    if not array.of_matlab or array.items or array.refusal or not dropped or not set(dropped) <= {"trial", None}:
-        return array
-    ones = (1,) * len(dropped)
-    return Array(array.shape + ones, lambda at: np.expand_dims(array.read(at[:kept]), tuple(range(kept, len(axes)))))
+    return {each: (names[each].strip("/"), array) for each, array in chosen.items()}
 
 
 def trials_of(name: str, array: Array, axes: Axes, extra: bool) -> Trials:
@@ -102,9 +92,13 @@ class _Even:
     def __init__(self, name: str, array: Array, axes: Axes, extra: bool) -> None:
         self._array = array
         self._axis = axes.index("trial") if "trial" in axes else None
+        self._order = list(range(len(array.shape)))
         stored = array.shape
+        # MATLAB drops last axes of size 1. Only that of trials is put back: a lack of another suggests wrong `axes`.
+        if array.of_matlab and not array.items and set(axes[len(stored) :]) <= {"trial", None}:
+            stored += (1,) * (len(axes) - len(stored))
         if extra and self._axis == 0 and 0 < len(stored) < len(axes):
-            self._order, self.shape = list(range(len(stored))), stored
+            self.shape = stored
         elif len(stored) != len(axes) or any(
             size != 1 for size, axis in zip(stored, axes, strict=True) if axis is None
         ):
@@ -113,8 +107,7 @@ class _Even:
                 'Name each stored axis, as in axes=("neuron", "time"), with None for an extra one of size 1',
             )
         else:
-            named = [axes.index(axis) for axis in AXES if axis in axes]
-            self._order = named + [at for at, axis in enumerate(axes) if axis is None]
+            self._order.sort(key=lambda at: (*AXES, None).index(axes[at]))
             self.shape = tuple(stored[axes.index(axis)] if axis in axes else 1 for axis in AXES)
         self.offset = array.offset if self._order == sorted(self._order) else None
 
