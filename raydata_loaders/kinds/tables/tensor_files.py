@@ -79,33 +79,26 @@ def _safetensors(path: str) -> Tensors:
     return {name: functools.partial(tensor, name, header[name]) for name in header if name != "__metadata__"}
 
 
-def _npz(arrays: Mapping[str, NumpyArray]) -> Tensors:
-    def tensor(name: str, array: NumpyArray) -> Tensor:
-        if (dtype := array.header.dtype).kind not in "biufcU":
-            problem = f"{name} holds {dtype}, not numbers or strings"
-            raise BadData(problem, "Save a plain array, or leave it out with columns=")
-        return Tensor(Column.of(array.read()), lambda: array.offset)
-
-    return {name: functools.partial(tensor, name, array) for name, array in arrays.items()}
+def _of_numpy(name: str, array: NumpyArray) -> Tensor:
+    if (dtype := array.header.dtype).kind not in "biufcU":
+        problem = f"{name} holds {dtype}, not numbers or strings"
+        raise BadData(problem, "Save a plain array, or leave it out with columns=")
+    return Tensor(Column.of(array.read()), lambda: array.offset)
 
 
 @contextlib.contextmanager
 def open_tensors(file: File, limits: Limits, suffix: str | None = None) -> Iterator[Tensors]:
     """`suffix` overrules the file's own."""
     suffix = suffix or file.suffix
-
-    def parsed(read: Callable[[], Any]) -> Any:
-        with parsing(f"a {suffix} file", REBUILD, file):
-            return read()
-
-    with contextlib.ExitStack() as stack:
-        path = stack.enter_context(local_copy(file))
-        readers = {
-            ".npz": lambda: _npz(stack.enter_context(open_numpy(path, suffix, limits))),
-            ".safetensors": lambda: _safetensors(path),
-        }
-        tensors = parsed(readers.get(suffix, lambda: _torch(path, file, limits)))
-        yield {name: functools.partial(parsed, read) for name, read in tensors.items()}
+    parser = functools.partial(parsing, f"a {suffix} file", REBUILD, file)
+    with local_copy(file) as path, contextlib.ExitStack() as stack:
+        with parser():
+            if suffix == ".npz":
+                arrays = stack.enter_context(open_numpy(path, suffix, limits))
+                tensors: Tensors = {name: functools.partial(_of_numpy, name, arrays[name]) for name in arrays}
+            else:
+                tensors = _safetensors(path) if suffix == ".safetensors" else _torch(path, file, limits)
+        yield {name: parser()(read) for name, read in tensors.items()}
 
 
 def count_rows(tensors: Mapping[str, Tensor]) -> int:
