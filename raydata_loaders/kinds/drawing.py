@@ -21,9 +21,13 @@ LINES, LINE_CHARACTERS = 24, 124
 COLOURS = TEXT, MASKED, GREY = "#b9d9f5", "#fbc98e", "0.85"
 
 
-def write(axes: Any, lines: Sequence[Sequence[tuple[str, str]]]) -> None:
-    """Lines of (text, colour) boxes. A line that is too long ends in dots."""
-    axes.set(xlim=(0, LINE_CHARACTERS), ylim=(LINES, -1), xticks=[], yticks=[])
+def texts(figure: Any, lines: Sequence[Sequence[tuple[str, str]]], kinds: np.ndarray, legend: str) -> None:
+    """Lines of (text, colour) boxes, beside a map of the whole batch. `kinds` `[B, T]` indexes `COLOURS`."""
+    axes, whole = figure.subplots(1, 2, width_ratios=(4, 1))
+    colours = need("matplotlib.colors", "plot").ListedColormap(COLOURS)
+    whole.imshow(kinds, cmap=colours, vmin=0, vmax=len(COLOURS) - 1, aspect="auto", interpolation="none")
+    whole.set(xlabel="token", ylabel="row")
+    axes.set(xlabel=legend, xlim=(0, LINE_CHARACTERS), ylim=(LINES, -1), xticks=[], yticks=[])
     for number, line in enumerate(lines[:LINES]):
         at = 0
         for text, colour in line:
@@ -34,16 +38,6 @@ def write(axes: Any, lines: Sequence[Sequence[tuple[str, str]]]) -> None:
             at += len(shown) + sum(unicodedata.east_asian_width(mark) == "W" for mark in shown) + 1
             if shown != text or at >= LINE_CHARACTERS - 2:
                 break
-
-
-def with_map(figure: Any, kinds: np.ndarray, legend: str) -> Any:
-    """The axes for text, beside a map of the whole batch. `kinds` `[B, T]` indexes `COLOURS`."""
-    text, whole = figure.subplots(1, 2, width_ratios=(4, 1))
-    colours = need("matplotlib.colors", "plot").ListedColormap(COLOURS)
-    whole.imshow(kinds, cmap=colours, vmin=0, vmax=len(COLOURS) - 1, aspect="auto", interpolation="none")
-    whole.set(xlabel="token", ylabel="row")
-    text.set_xlabel(legend)
-    return text
 
 
 def panels(figure: Any, loader: Loader, batch: Batch) -> Iterator[tuple[Any, np.ndarray]]:

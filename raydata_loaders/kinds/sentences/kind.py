@@ -81,4 +81,4 @@ class SentenceKind(Kind):
             words = [(known.get(at, str(at)), drawing.TEXT) for at in batch[key][row, :length].tolist()]
             lines.append([(f"{row:>2}", "none"), *words, *[(" ", drawing.GREY)] * (batch[key].shape[1] - length)])
         padding = np.hstack([np.arange(batch[key].shape[1]) >= batch[f"{key}_lengths"][:, None] for key in keys])
-        drawing.write(drawing.with_map(figure, 2 * padding, "the tokens of the first rows (grey: padding)"), lines)
+        drawing.texts(figure, lines, 2 * padding, "the tokens of the first rows (grey: padding)")

@@ -109,12 +109,7 @@ class TokenKind(Kind):
             stretches = [it for document in found["documents"] for it in document["stretches"]]
             counts = [*(it["tokens"] for it in stretches), found["padding"]]
             kinds.append(np.repeat([*(it["masked"] for it in stretches), 2], counts))
-        drawing.write(
-            drawing.with_map(
-                figure, np.stack(kinds), "the first documents of each row (orange: masked, grey: padding)"
-            ),
-            lines,
-        )
+        drawing.texts(figure, lines, np.stack(kinds), "the first documents of each row (orange: masked, grey: padding)")
 
 
 def _packed(loader: Loader) -> Packed:
