@@ -134,7 +134,7 @@ def _inspect(args: argparse.Namespace) -> None:
         found |= {"chosen": choice.what_was_kept(loader, chosen)} if calls else {}
         found |= {"batch": step.samples()} if args.batch is not None or state else {}
         if args.plot:
-            found["notes"] += plot(guess, chosen, *step.shown_batch(), args.plot)
+            found["notes"] += plot(guess, chosen, step.shown_batch(), args.plot)
     say(*(json.dumps(found, indent=1).splitlines() if args.json else report.render(guess.kind, found)))
 
 

@@ -12,10 +12,10 @@ from raydata_loaders.kinds.kind import Guess
 from raydata_loaders.loader import Loader
 
 
-def plot(guess: Guess, loader: Loader, batch: Batch, epoch: int, out: str) -> list[str]:
+def plot(guess: Guess, loader: Loader, batch: Batch, out: str) -> list[str]:
     """Writes the picture, and returns any notes about it."""
     figure = need("matplotlib.figure", "plot").Figure(figsize=(12, 6), layout="constrained")
-    guess.kind.draw(figure, guess, loader, batch, epoch)
+    guess.kind.draw(figure, guess, loader, batch)
     picture, kind = io.BytesIO(), next((kind for kind in ("svg", "pdf") if out.lower().endswith(kind)), "png")
     # An SVG then holds text, which its viewer draws with any font that it has.
     with (

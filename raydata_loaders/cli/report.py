@@ -88,18 +88,14 @@ class Step:
 
         maker = maker_of(self.loader)
         schedule = maker.batches.schedule(self.start, self.repeat, rank, self.world_size)
+        bookmark_of(self.loader).looked_at(schedule)
         steps = schedule.steps(0, 1, maker.batches.count_rows)
         return next(Delivery(None, False).batches(maker.make(steps))), steps
 
-    def shown_batch(self) -> tuple[Batch, int]:
-        """Rank 0's, and its epoch. `locate` then knows its rows."""
-        bookmark_of(self.loader).looked_at(
-            maker_of(self.loader).batches.schedule(self.start, self.repeat, 0, self.world_size)
-        )
+    def shown_batch(self) -> Batch:
+        """Rank 0's. `locate` then knows its rows."""
         tensors = {name: t for name, t in self._batch(0)[0].items() if hasattr(t, "numpy")}
-        return {
-            name: (t.float() if t.is_floating_point() else t).numpy() for name, t in tensors.items()
-        }, self.start.epoch
+        return {name: (t.float() if t.is_floating_point() else t).numpy() for name, t in tensors.items()}
 
     def samples(self) -> list[dict[str, Any]]:
         batches = maker_of(self.loader).batches
@@ -171,7 +167,7 @@ def of_loader(guess: Guess, loader: Loader, step: Step) -> dict[str, Any]:
                 "using": guess.kind.bucket_keywords.format(budget),
             }
     own = step if step.loader is loader else Step(loader, 1, Position(step.start.epoch, 0), False)
-    guess.kind.add_facts(found, guess, loader, *own.shown_batch())
+    guess.kind.add_facts(found, guess, loader, own.shown_batch(), own.start.epoch)
     return found
 
 

@@ -104,7 +104,7 @@ class Kind:
         """Its facts as a section further down."""
         return []
 
-    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
         drawing.columns(figure, batch)
 
 

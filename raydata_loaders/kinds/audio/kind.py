@@ -99,7 +99,7 @@ class AudioKind(Kind):
     def summary_lines(self, found: Mapping[str, Any]) -> list[str]:
         return _summary_lines(found["sound"])
 
-    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
         drawing.series(figure, loader, batch, "magma", xlabel="frame", ylabel="mel band")
 
 

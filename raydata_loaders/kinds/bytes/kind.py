@@ -33,7 +33,7 @@ class ByteKind(Kind):
     def advise_store(self, manifest: Manifest) -> Advice:
         return Advice({name: value for name, value in manifest.options.items() if name == "context_size"})
 
-    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
         axes = figure.subplots()
         values = next(iter(batch.values()))
         values = decode_bytes(values) if values.dtype.kind == "f" else values

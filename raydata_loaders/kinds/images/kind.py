@@ -43,7 +43,7 @@ class ImageKind(Kind):
     def add_facts(self, found: dict[str, Any], guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
         del found["lengths"]
 
-    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
         for axes, image in drawing.panels(figure, loader, batch):
             axes.imshow(image.transpose(1, 2, 0))
             axes.set_axis_off()

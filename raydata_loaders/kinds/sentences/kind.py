@@ -70,7 +70,7 @@ class SentenceKind(Kind):
     def summary_lines(self, found: Mapping[str, Any]) -> list[str]:
         return [f"  vocabulary {found['vocabulary']:,} tokens"] if "vocabulary" in found else []
 
-    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
         keys = [key for key in batch if f"{key}_lengths" in batch and key != "attention_mask"]
         known = dict(enumerate(loader.vocab.tokens)) if loader.vocab else {}
         if not known and guess.tokenizer is not None:

@@ -67,7 +67,7 @@ class SessionKind(Kind):
         shapes = [f"{name} {shape}" for name, shape in found["sessions"].items()]
         return ["", "Sessions [trials, time, neurons]:", "  " + some(shapes, 20)]
 
-    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
         drawing.series(figure, loader, batch, "Greys", xlabel="time", ylabel="neuron")
 
 

@@ -26,7 +26,7 @@ class ChessKind(Kind):
     def takes_arrays(self, file: File, shapes: Shapes, given: Given) -> bool:
         return file.suffix in (".pt", ".pth") and not {"", "train_data"} & set(shapes)
 
-    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
         for axes, values in drawing.panels(figure, loader, batch):
             _board(axes, values)
 

@@ -92,7 +92,7 @@ class TokenKind(Kind):
         rest = [f"{len(documents) - _SHOWN_DOCUMENTS:,} more documents"] * (len(documents) > _SHOWN_DOCUMENTS)
         return [*lines, "  then " + " and ".join([*rest, f"{row['padding']:,} tokens of padding"])]
 
-    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
+    def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
         batches = _packed(loader)
         ids = batch["id"]
         decode, lines, kinds = _decoder(batches, guess.tokenizer), [], []
