@@ -25,7 +25,8 @@ _IMPORTS = {"col": "from ray.data.expressions import col", "field": "from pyarro
 _SHOWN_CLASSES = 40
 
 
-def read_state(path: str) -> dict[str, Any]:
+def read_state(path: str) -> tuple[dict[str, Any], Mapping[str, Any]]:
+    """A state, and the fingerprint of its stream."""
     location = resolve(path)
     if location.stat() is None:
         raise LoaderError(f"{location}: there is no such file. Check --state.")
@@ -36,16 +37,11 @@ def read_state(path: str) -> dict[str, Any]:
         raise LoaderError(f"{location}: it is no state. Write one with json.dump(loader.state_dict(), file).") from None
     if not getattr(KINDS.get(str(stream.get("recipe"))), "loader", None):
         raise LoaderError(f"{location}: no one path has this state's data. In Python, load it, skip, and take a batch.")
-    return state
+    return state, stream
 
 
-def recipe_in(state: Mapping[str, Any]) -> str:
-    return states.parse(state).identity.stream["recipe"]
-
-
-def keywords_in(state: Mapping[str, Any], kind: Kind) -> dict[str, Any]:
+def keywords_in(stream: Mapping[str, Any], kind: Kind) -> dict[str, Any]:
     """The numbers and switches of the saved run that are keywords of its loader, unless they have their defaults."""
-    stream = states.parse(state).identity.stream
     parameters = inspect.signature(kind.loader).parameters if kind.loader else {}
     defaults = Options().fingerprint() | {name: each.default for name, each in parameters.items()}
     found = {name: stream[name] for name in defaults if isinstance(stream.get(name), int)}

@@ -119,9 +119,9 @@ def _demo(args: argparse.Namespace) -> None:
 
 def _inspect(args: argparse.Namespace) -> None:
     keywords = _keywords(args) | ({"batch_size": args.batch_size} if args.batch_size else {})
-    state = choice.read_state(args.state) if args.state else None
-    recipe: Any = args.recipe or (state and choice.recipe_in(state))
-    guess = recognise(args.path, recipe, (choice.keywords_in(state, KINDS[recipe]) if state else {}) | keywords)
+    state, stream = choice.read_state(args.state) if args.state else (None, {})
+    recipe: Any = args.recipe or stream.get("recipe")
+    guess = recognise(args.path, recipe, (choice.keywords_in(stream, KINDS[recipe]) if state else {}) | keywords)
     if found := guess.kind.conversion(guess):
         if args.plot or args.batch is not None or args.choose:
             guess.notes.append("No plot was written and no batch is listed, as games have none. Inspect the shards.")
