@@ -68,9 +68,6 @@ class Kind:
         """The keywords that a few of the files call for."""
         return Advice({})
 
-    def advise_store(self, manifest: Manifest) -> Advice:
-        return Advice({})
-
     def keywords(self, advised: Given, given: Given) -> dict[str, Any]:
         """All that the loader is called with."""
         return {**self.defaults, **advised, **given}
@@ -119,10 +116,6 @@ class Guess:
     listing: Listing | None = None
     notes: list[str] = field(default_factory=list)  # what was left out, and what else could be chosen
 
-    @property
-    def engine(self) -> str:
-        return "ray" if self.listing and self.listing.stats[:, 0].sum() > 10**9 else "inline"
-
     @functools.cached_property
     def tokenizer(self) -> Any:
         named = self.keywords.get("tokenizer")
@@ -134,9 +127,10 @@ class Guess:
 
     def load_leniently(self, engine: str | None) -> Loader:
         """With all bad data skipped, so that the report can list it."""
+        usual = "ray" if self.listing and self.listing.stats[:, 0].sum() > 10**9 else "inline"
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # The report has the notices and the bad data.
-            return self.load(on_error="skip", max_errors=None, engine=engine or self.engine)
+            return self.load(on_error="skip", max_errors=None, engine=engine or usual)
 
     def open(self, engine: str | None) -> Loader:
         """As `load_leniently`, but it raises if what was skipped is not damaged."""

@@ -67,7 +67,8 @@ def recognise(path: str, recipe: str | None, given: Given) -> Guess:
     if is_store(root):
         manifest = read_manifest(root)
         kind = KINDS[recipe] if recipe else _of_store(manifest, given)
-        return Guess(path, kind, given, kind.keywords(kind.advise_store(manifest).keywords, given))
+        settled = {name: value for name, value in manifest.options.items() if name in kind.defaults}
+        return Guess(path, kind, given, kind.keywords(settled, given))
     listing = list_files([root], None)
     if any(name.endswith(".arrow") for name in listing.names):
         listing = list_tables([root], EXTENSIONS)

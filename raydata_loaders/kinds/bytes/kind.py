@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.files.listing import Listing
-from raydata_loaders.index.store.manifest import Manifest
 from raydata_loaders.kinds import drawing
 from raydata_loaders.kinds.bytes.recipe import byte_loader
 from raydata_loaders.kinds.drawing import Batch
@@ -29,9 +28,6 @@ class ByteKind(Kind):
         file = listing.file(0)
         note = f"If {file.name} holds sentences, name it and say how: --set format=txt, csv, tsv, jsonl or conll."
         return Advice({"extensions": None}, note if is_text(file, None) else "")
-
-    def advise_store(self, manifest: Manifest) -> Advice:
-        return Advice({name: value for name, value in manifest.options.items() if name == "context_size"})
 
     def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
         axes = figure.subplots()
