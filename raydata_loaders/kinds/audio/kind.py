@@ -94,10 +94,44 @@ class AudioKind(Kind):
             guess.keywords["len_crop"] = None if whole else _crop(reader.catalog.light("frames"))
 
     def add_facts(self, found: dict[str, Any], guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
-        found["sound"] = _summary(loader)
+        reader = _reader(loader)
+        catalog, features = reader.catalog, reader.features
+        frames = catalog.light("frames")
+        heard = np.flatnonzero(catalog.light("rate"))
+        forms = sounds.forms_of(catalog, heard[:: 1 + len(heard) // _OPENED])
+        found["sound"] = {
+            "hours": float(frames.sum() * features.hop / features.sample_rate / 3600),
+            "frames_a_second": features.sample_rate / features.hop,
+            "opened": len(forms),
+            "sample_rates": dict(Counter(rate for rate, _ in forms).most_common()),
+            "channels": dict(Counter(channels for _, channels in forms).most_common()),
+            "crop": (crop := _crop(frames)),
+            "filling_the_crop": float((frames >= crop).mean()),
+            "transcripts": None,
+        }
+        if reader.meta.has_text:
+            found["sound"]["transcripts"] = {
+                "tokens": int(catalog.light("text/length").sum()),
+                "vocabulary": loader.vocab and len(loader.vocab),
+                "first": reader.locate(0)["text"],
+            }
 
     def summary_lines(self, found: Mapping[str, Any]) -> list[str]:
-        return _summary_lines(found["sound"])
+        sound = found["sound"]
+        hours, seconds = sound["hours"], sound["crop"] / sound["frames_a_second"]
+        time = f"{hours:,.1f} hours" if hours >= 1 else f"{hours:.2g} hours ({hours * 60:.2g} minutes)"
+        lines = [f"  sound      {time}, at {sound['frames_a_second']:.4g} frames a second"]
+        if sound["opened"]:
+            rates = some([f"{rate:,} Hz ({count})" for rate, count in sound["sample_rates"].items()])
+            channels = some([f"{number} ({count})" for number, count in sound["channels"].items()])
+            lines += [f"  rates      {rates}, among {sound['opened']} that were opened", f"  channels   {channels}"]
+        said = "none"
+        if texts := sound["transcripts"]:
+            kinds = f", from a vocabulary of {texts['vocabulary']:,}" if texts["vocabulary"] else ""
+            said = f"{texts['tokens']:,} tokens{kinds}; the first transcript is {texts['first'][:60]!r}"
+        filling = sound["filling_the_crop"]
+        crop = f"len_crop={sound['crop']} is {seconds:.2g} s, and {filling:.0%} of the utterances fill it"
+        return [*lines, f"  text       {said}", f"  crop       {crop}"]
 
     def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
         drawing.series(figure, loader, batch, "magma", xlabel="frame", ylabel="mel band")
@@ -152,44 +186,3 @@ def _fuller(guess: Guess) -> tuple[Guess, str] | None:
         note = "text=True reads the transcripts that lie beside the clips."
         return dataclasses.replace(guess, keywords=guess.keywords | {"text": True}), note
     return None
-
-
-def _summary(loader: Loader) -> dict[str, Any]:
-    reader = _reader(loader)
-    catalog, features = reader.catalog, reader.features
-    frames = catalog.light("frames")
-    heard = np.flatnonzero(catalog.light("rate"))
-    forms = sounds.forms_of(catalog, heard[:: 1 + len(heard) // _OPENED])
-    found = {
-        "hours": float(frames.sum() * features.hop / features.sample_rate / 3600),
-        "frames_a_second": features.sample_rate / features.hop,
-        "opened": len(forms),
-        "sample_rates": dict(Counter(rate for rate, _ in forms).most_common()),
-        "channels": dict(Counter(channels for _, channels in forms).most_common()),
-        "crop": (crop := _crop(frames)),
-        "filling_the_crop": float((frames >= crop).mean()),
-        "transcripts": None,
-    }
-    if reader.meta.has_text:
-        found["transcripts"] = {
-            "tokens": int(catalog.light("text/length").sum()),
-            "vocabulary": loader.vocab and len(loader.vocab),
-            "first": reader.locate(0)["text"],
-        }
-    return found
-
-
-def _summary_lines(found: Mapping[str, Any]) -> list[str]:
-    hours, seconds = found["hours"], found["crop"] / found["frames_a_second"]
-    time = f"{hours:,.1f} hours" if hours >= 1 else f"{hours:.2g} hours ({hours * 60:.2g} minutes)"
-    lines = [f"  sound      {time}, at {found['frames_a_second']:.4g} frames a second"]
-    if found["opened"]:
-        rates = some([f"{rate:,} Hz ({count})" for rate, count in found["sample_rates"].items()])
-        channels = some([f"{number} ({count})" for number, count in found["channels"].items()])
-        lines += [f"  rates      {rates}, among {found['opened']} that were opened", f"  channels   {channels}"]
-    said = "none"
-    if texts := found["transcripts"]:
-        kinds = f", from a vocabulary of {texts['vocabulary']:,}" if texts["vocabulary"] else ""
-        said = f"{texts['tokens']:,} tokens{kinds}; the first transcript is {texts['first'][:60]!r}"
-    crop = f"len_crop={found['crop']} is {seconds:.2g} s, and {found['filling_the_crop']:.0%} of the utterances fill it"
-    return [*lines, f"  text       {said}", f"  crop       {crop}"]

@@ -71,7 +71,15 @@ class TokenKind(Kind):
 
     def add_facts(self, found: dict[str, Any], guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
         batches = _packed(loader)
-        found["packed"] = _totals(batches)
+        totals = batches.totals
+        found["packed"] = {
+            "packing": batches.packing,
+            "seq_len": batches.seq_len,
+            "tokens": totals.tokens,
+            "documents": totals.documents,
+            "share_cut": round(totals.cut / totals.documents, 4),
+            "padding": round(1 - totals.tokens / (totals.rows * batches.seq_len), 4),
+        }
         found["lengths"] = histogram(_document_lengths(batches, SAMPLED), "tokens")
         found["row"] = _decoded(batches, int(batch["id"][0]), epoch, _decoder(batches, guess.tokenizer))
 
@@ -142,18 +150,6 @@ def _fitting_length(guess: Guess, engine: str | None) -> int:
     batches = _packed(roomy.load_leniently(engine))
     longest = int(_document_lengths(batches, len(batches.selection)).max()) if batches.reader.meta.masked else 1
     return min(max(usual, 1 << (longest - 1).bit_length()), _LONGEST_ROW)
-
-
-def _totals(batches: Packed) -> dict[str, Any]:
-    found = batches.totals
-    return {
-        "packing": batches.packing,
-        "seq_len": batches.seq_len,
-        "tokens": found.tokens,
-        "documents": found.documents,
-        "share_cut": round(found.cut / found.documents, 4),
-        "padding": round(1 - found.tokens / (found.rows * batches.seq_len), 4),
-    }
 
 
 def _decoded(batches: Packed, sample: int, epoch: int, decode: Decode) -> dict[str, Any]:
