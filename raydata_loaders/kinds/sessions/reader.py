@@ -168,14 +168,15 @@ class SessionReader(Reader):
 
     def storage(self) -> Storage:
         sizes = np.diff(self.catalog.index.starts)
-        by_session = sizes[sizes > 0] * self._row_bytes
-        for key in self._ragged:
+        used = sizes > 0
+        numbers = np.zeros(len(self._sessions), np.int64)
+        for key in self._keys:
             shapes = [each.shapes[key] for each in self._sessions]
-            padding = [math.prod(shape[:2]) for shape in shapes] - np.add.reduceat(
-                self._lengths(key, None), self._starts[:-1]
-            )
-            by_session -= 4 * padding * [math.prod(shape[2:]) for shape in shapes]
-        sizes[sizes > 0] = by_session
+            if key in self._ragged:
+                numbers += self.catalog.sum_by_file(f"{key}/length")[used] * [math.prod(shape[2:]) for shape in shapes]
+            else:
+                numbers += [math.prod(shape) for shape in shapes]
+        sizes[used] = 4 * numbers
         # One new file can make a key ragged, and so change the shards of all others.
         ragged = self._ragged or None
         if self.catalog.index.tables.get(ADJUSTED):
