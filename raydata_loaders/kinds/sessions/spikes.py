@@ -21,6 +21,7 @@ from raydata_loaders.arrays import bounds, ranges
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.index.scanner import PartWriter
 from raydata_loaders.kinds.sessions.nwb import INVALID, Nwb
+from raydata_loaders.kinds.sessions.trials import Trials
 
 _SPIKES_AT_ONCE = 1 << 20
 _SPOOLED_BYTES = 64 << 20
@@ -90,14 +91,12 @@ def _covered(intervals: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np
     return np.interp(stops, edges, so_far) - np.interp(starts, edges, so_far)
 
 
-class SpikeTrials:
-    """`Trials` of spike counts. `left_out` has the rows of the table that give no trial, and `no_event` counts some.
+class SpikeTrials(Trials):
+    """Spike counts. `left_out` has the rows of the table that give no trial, and `no_event` counts some.
 
     A bin is NaN where the file says that a unit was not recorded, or that the time is invalid. With `as_stored`, the
     spikes are counted whatever the file says, and however odd their times are.
     """
-
-    offset: int | None = None
 
     def __init__(self, nwb: Nwb, binning: Binning, as_stored: bool, out: PartWriter) -> None:
         self._nwb, self._width, self._out = nwb, binning.bin_seconds, out
@@ -127,7 +126,7 @@ class SpikeTrials:
         out.limits.check("batch_bytes", 4 * bins.max() * max(1, self._units), "the size of one trial")
         self._bins = bins.astype(np.int64)
         self._firsts = bounds(self._bins)
-        self.shape: tuple[int, ...] = (len(bins), int(bins.max()), self._units)
+        self.shape = (len(bins), int(bins.max()), self._units)
         self.lengths = self._bins if bins.min() < bins.max() else None
         self._check_precision(events[kept])
         self._negligible = 2 * slack + self._width / 100

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
 
 import numpy as np
 
@@ -17,13 +17,14 @@ AXES = ("trial", "time", "neuron")
 Axes = Sequence[str | None]
 
 
-class Trials(Protocol):
+class Trials(abc.ABC):
     """One key of a session. `shape` is (trials, the longest's time steps, neurons), or less for a later key."""
 
     shape: tuple[int, ...]
-    lengths: np.ndarray | None  # of each trial, unless all are equal
-    offset: int | None  # where the values lie in the file, if they do so plainly
+    lengths: np.ndarray | None = None  # of each trial, unless all are equal
+    offset: int | None = None  # where the values lie in the file, if they do so plainly
 
+    @abc.abstractmethod
     def parts(self, cuts: Sequence[int]) -> Iterator[np.ndarray]:
         """The trials between each two cuts: stacked, or end to end as `[time, neurons]` if there are `lengths`."""
 
@@ -84,10 +85,8 @@ def trials_of(name: str, array: Array, axes: Axes, extra: bool) -> Trials:
     return _Even(name, array, axes, extra)
 
 
-class _Even:
+class _Even(Trials):
     """A stored array as `[trials, time, neurons]`."""
-
-    lengths: np.ndarray | None = None
 
     def __init__(self, name: str, array: Array, axes: Axes, extra: bool) -> None:
         self._array = array
@@ -124,10 +123,8 @@ def _alone(item: Array) -> Array:
     return Array((1, *item.shape), lambda at: np.asarray(item.read(at[1:]))[None], refusal=item.refusal)
 
 
-class _Uneven:
+class _Uneven(Trials):
     """A list of arrays that differ in their time steps."""
-
-    offset: int | None = None
 
     def __init__(self, name: str, items: Sequence[Array], axes: Axes, extra: bool) -> None:
         # MATLAB's empty array is 0 by 0, whatever it stands in for.
@@ -142,8 +139,8 @@ class _Uneven:
                     'Name the stored axes, as in axes=("trial", "neuron", "time"), or give all trials the same neurons',
                 )
             lengths[number] = trial.shape[1]
-        self.lengths: np.ndarray | None = lengths
-        self.shape: tuple[int, ...] = (len(items), int(lengths.max()), *first[2:])
+        self.lengths = lengths
+        self.shape = (len(items), int(lengths.max()), *first[2:])
 
     def parts(self, cuts: Sequence[int]) -> Iterator[np.ndarray]:
         for start, stop in itertools.pairwise(cuts):
