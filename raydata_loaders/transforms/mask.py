@@ -13,6 +13,7 @@ from raydata_loaders.errors import LoaderError
 from raydata_loaders.options import whole
 from raydata_loaders.transforms.draws import Drawing, column
 from raydata_loaders.transforms.narrow import travelling
+from raydata_loaders.transforms.padding import array_of
 
 MASK = 0xFF
 
@@ -78,6 +79,4 @@ def encode_bytes(prompts: bytes | Sequence[bytes], context_size: int, *, normali
 
 def decode_bytes(values: Any) -> np.ndarray:
     """The nearest bytes to scaled values, from an array or a tensor: uint8 of the same shape."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu().double()
-    return np.clip(np.rint((np.asarray(values, np.float64) - 0.5) * 2048), 0, 255).astype(np.uint8)
+    return np.clip(np.rint((array_of(values).astype(np.float64) - 0.5) * 2048), 0, 255).astype(np.uint8)
