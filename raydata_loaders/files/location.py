@@ -129,13 +129,13 @@ class Location:
                 return False
             raise
 
-    def files(self, recursive: bool = True) -> dict[str, Stat]:
+    def files(self) -> dict[str, Stat]:
         """The files below this folder, by relative path. A missing folder has none."""
         if self.objects is None:
-            return self.retry("read", lambda: _local_files(self.path, recursive))
+            return self.retry("read", lambda: _local_files(self.path))
         skip = len(posixpath.join(self.path, ""))
         found = self._ask("read", lambda objects: objects.files(self.path)).items()
-        return {path[skip:]: stat for path, stat in found if recursive or "/" not in path[skip:]}
+        return {path[skip:]: stat for path, stat in found}
 
     def get(self, offset: int = 0, size: int | None = None) -> Any:
         """A buffer of up to `size` bytes from `offset` on, in one request. It is whole if a version is expected."""
@@ -264,17 +264,16 @@ def local_stat(path: str) -> Stat | None:
     return None if S_ISDIR(found.st_mode) else stat_of(found)
 
 
-def _local_files(folder: str, recursive: bool) -> dict[str, Stat]:
+def _local_files(folder: str) -> dict[str, Stat]:
     """pyarrow's own listing fails if another process renames or deletes an entry meanwhile."""
     found = {}
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             if not entry.is_dir(follow_symlinks=False):
                 with contextlib.suppress(FileNotFoundError):
-                    stat = entry.stat(follow_symlinks=False)
-                    found[entry.name] = stat_of(stat)
-            elif recursive and entry.name not in SYSTEM_FOLDERS:
-                found |= {f"{entry.name}/{name}": inner for name, inner in _local_files(entry.path, True).items()}
+                    found[entry.name] = stat_of(entry.stat(follow_symlinks=False))
+            elif entry.name not in SYSTEM_FOLDERS:
+                found |= {f"{entry.name}/{name}": inner for name, inner in _local_files(entry.path).items()}
     return found
 
 
