@@ -165,7 +165,7 @@ class Fetcher:
             probes = (bases + low)[:: 1 + len(low) // _PROBES]
             for few in (probes[:2], probes[2:]):
                 if memory.disk_reads() == reads:
-                    memory.rows(few, 1)
+                    InMemory(few).rows(1)
         if self._cold or memory.disk_reads() != reads:
             _, _, first, last = join_ranges(regions, *self._regions.whole_pieces(regions, low, high), bases)
             memory.ask_for_pages(first, last - first)

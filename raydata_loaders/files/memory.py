@@ -55,19 +55,6 @@ def view(start: int, size: int) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(start)).cast("B")
 
 
-def rows(addresses: np.ndarray, width: int) -> np.ndarray:
-    """The `width` bytes at each of `addresses`, as a new array `[N, width]` uint8."""
-    indexed = 0 < width <= _WIDEST
-    if indexed and len(addresses) * width <= _STEP_BYTES:
-        return _items(width)[addresses - 1].view(np.uint8).reshape(-1, width)
-    out = buffers.empty((len(addresses), width), np.uint8)
-    if indexed:
-        _copy_rows(addresses - 1, out)
-    else:
-        copy(addresses, np.full(len(addresses), width), out, np.arange(len(addresses)) * width)
-    return out
-
-
 def _copy_rows(items: np.ndarray, out: np.ndarray) -> None:
     width = out.shape[1]
     step = _STEP_BYTES // width
@@ -76,31 +63,6 @@ def _copy_rows(items: np.ndarray, out: np.ndarray) -> None:
         if ends is not None:  # The CPU waits for many single bytes at once, and else for each row in turn.
             _items(1)[ends[at : at + step]]
         out[at : at + step] = _items(width)[items[at : at + step]].view(np.uint8).reshape(-1, width)
-
-
-def copy(addresses: np.ndarray, sizes: np.ndarray, out: np.ndarray, offsets: np.ndarray) -> None:
-    """Copy `sizes` bytes from each of `addresses` into the contiguous `out`, at the byte `offsets`."""
-    if not len(sizes):
-        return
-    if (
-        not (out.flags.c_contiguous and out.flags.writeable)
-        or offsets.min() < 0
-        or (offsets + sizes).max() > out.nbytes
-    ):
-        raise IndexError("a range lies outside the array that it is copied to")
-    targets = offsets + address(out)
-    for power, at in groups(np.frexp(np.minimum(sizes, _WIDEST))[1]):
-        if not power:
-            continue
-        source, target, size, width = addresses[at], targets[at], sizes[at], 1 << power - 1
-        if width == _WIDEST:
-            _copy_each(source, target, size)
-            continue
-        # A range is as long as the shortest of its class, plus a tail that may overlap that.
-        head = int(size.min())
-        _copy_items(source, target, head)
-        if tail := int(size.max()) - head:
-            _copy_items(source + size - tail, target + size - tail, tail)
 
 
 def _copy_each(sources: np.ndarray, targets: np.ndarray, sizes: np.ndarray) -> None:
@@ -148,11 +110,40 @@ class InMemory:
 
     def rows(self, width: int) -> np.ndarray:
         """The first `width` bytes of each, as a new array `[N, width]` uint8."""
-        return rows(self._addresses, width)
+        count = len(self._addresses)
+        indexed = 0 < width <= _WIDEST
+        if indexed and count * width <= _STEP_BYTES:
+            return _items(width)[self._addresses - 1].view(np.uint8).reshape(-1, width)
+        out = buffers.empty((count, width), np.uint8)
+        if indexed:
+            _copy_rows(self._addresses - 1, out)
+        else:
+            self.copy(np.full(count, width), out, np.arange(count) * width)
+        return out
 
     def copy(self, sizes: np.ndarray, out: np.ndarray, offsets: np.ndarray) -> None:
         """Copy `sizes` bytes of each into the contiguous `out`, at the byte `offsets`."""
-        copy(self._addresses, sizes, out, offsets)
+        if not len(sizes):
+            return
+        if (
+            not (out.flags.c_contiguous and out.flags.writeable)
+            or offsets.min() < 0
+            or (offsets + sizes).max() > out.nbytes
+        ):
+            raise IndexError("a range lies outside the array that it is copied to")
+        targets = offsets + address(out)
+        for power, at in groups(np.frexp(np.minimum(sizes, _WIDEST))[1]):
+            if not power:
+                continue
+            source, target, size, width = self._addresses[at], targets[at], sizes[at], 1 << power - 1
+            if width == _WIDEST:
+                _copy_each(source, target, size)
+                continue
+            # A range is as long as the shortest of its class, plus a tail that may overlap that.
+            head = int(size.min())
+            _copy_items(source, target, head)
+            if tail := int(size.max()) - head:
+                _copy_items(source + size - tail, target + size - tail, tail)
 
 
 class _Map:

@@ -96,7 +96,7 @@ class Regions:
         expected, seeds = np.zeros(len(rows), np.int64), piece_seeds(rows["key"], offsets) * marked
         expected[~marked] = self.table[(rows["key"] + numbers)[~marked]]
         if marked.any():
-            digits = _DIGITS[memory.rows((starts + rows["mark"])[marked], MARK_BYTES)] - 1
+            digits = _DIGITS[memory.InMemory((starts + rows["mark"])[marked]).rows(MARK_BYTES)] - 1
             expected[marked] = np.where(digits.min(axis=1) < 0, -1, digits @ 16 ** np.arange(MARK_BYTES)[::-1])
             starts = starts + (rows["mark"] + MARK_BYTES) * marked
         low = int(starts.min())

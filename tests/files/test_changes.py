@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import raydata_loaders as rl
-from raydata_loaders.files import maps, memory, stage
+from raydata_loaders.files import maps, stage
+from raydata_loaders.files.memory import InMemory
 from tests import inputs, processes
 from tests.streams import assert_same
 
@@ -53,8 +54,8 @@ def test_a_small_file_that_is_overwritten_gives_no_batch_its_new_values(during_t
     monkeypatch.setattr(maps, "_LOOK_SECONDS", 0)
     loader = token_files(tmp_path, [30_000, 300])
     list(loader)
-    copy = memory.copy
-    monkeypatch.setattr(memory, "copy", lambda *args: (overwrite(), copy(*args))) if during_the_copy else overwrite()
+    copy = InMemory.copy
+    monkeypatch.setattr(InMemory, "copy", lambda *args: (overwrite(), copy(*args))) if during_the_copy else overwrite()
     with pytest.raises(rl.LoaderError, match="1.bin: the file changed"):
         next(iter(loader))
 

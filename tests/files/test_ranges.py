@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from raydata_loaders.files import memory
+from raydata_loaders.files.memory import InMemory
 from raydata_loaders.files.ranges import join_ranges
 from raydata_loaders.index.intervals import Intervals
 
@@ -17,13 +17,13 @@ def test_ranges_of_many_buffers_are_copied_exactly_and_nothing_between_them_is_t
     out, expected = np.zeros((2, targets[-1] + sizes[-1] + 5), np.uint8)
     for source, size, start, target in zip(which, sizes, starts, targets, strict=True):
         expected[target : target + size] = sources[source][start : start + size]
-    addresses = np.array([source.ctypes.data for source in sources])[which] + starts
-    memory.copy(addresses, sizes, out, targets)
+    ranges = InMemory(np.array([source.ctypes.data for source in sources])[which] + starts)
+    ranges.copy(sizes, out, targets)
     assert np.array_equal(out, expected)
     rows = [sources[source][start : start + longest] for source, start in zip(which, starts, strict=True)]
-    assert np.array_equal(memory.rows(addresses, longest), rows)
+    assert np.array_equal(ranges.rows(longest), rows)
     with pytest.raises(IndexError):
-        memory.copy(addresses, sizes, out[:-6], targets)
+        ranges.copy(sizes, out[:-6], targets)
 
 
 @pytest.mark.parametrize("seed", range(30))
