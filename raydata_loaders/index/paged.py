@@ -98,13 +98,9 @@ class Paged(NDArrayOperatorsMixin):
     def _bisect(self, values: np.ndarray, firsts: np.ndarray, side: Literal["left", "right"]) -> np.ndarray:
         """Each value belongs after its entry of `firsts`, and no later than the next fence."""
         starts, which = np.unique(firsts, return_inverse=True)
-        if self.nbytes - int(starts[-1]) * self._row_bytes >= FENCE_EVERY * self._row_bytes:
-            width = FENCE_EVERY * self._row_bytes
-            near = self._extent.rows(starts * self._row_bytes, width).view(self.dtype).reshape(-1)
-        else:  # The last stretch is short.
-            ids = (starts[:, None] + np.arange(FENCE_EVERY)).reshape(-1)
-            near = self._extent.rows(ids[ids < len(self)] * self._row_bytes, self._row_bytes).view(self.dtype)[:, 0]
-        return firsts + near.searchsorted(values, side) - which * FENCE_EVERY
+        near = self._extent.rows(starts * self._row_bytes, FENCE_EVERY * self._row_bytes).view(self.dtype).reshape(-1)
+        beyond = max(0, int(starts[-1]) + FENCE_EVERY - len(self))  # The rest of the last page is no part of the array.
+        return firsts + near[: len(near) - beyond].searchsorted(values, side) - which * FENCE_EVERY
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         whole = self._span(0, len(self)) if self._whole is None else self._whole
