@@ -20,12 +20,13 @@ def join_ranges(
     # A running maximum within each region: the ranges are laid on one line, region after region.
     starts = np.flatnonzero(np.concatenate([[True], ~same]))
     counts = np.diff([*starts, len(low)])
-    shift = np.repeat(bounds(np.maximum.reduceat(high, starts) - low[starts])[:-1] - low[starts], counts)
+    edges = bounds(np.maximum.reduceat(high, starts) - low[starts])
+    shift = np.repeat(edges[:-1] - low[starts], counts)
     reach = np.maximum.accumulate(high + shift) - shift
     gaps = np.maximum(low[1:] - reach[:-1], 0)[same]
     by_size, bridged = np.argsort(gaps, kind="stable"), np.zeros(len(gaps), bool)
-    fresh = np.maximum(high - np.maximum(low, np.concatenate([[low[0]], np.where(same, reach[:-1], low[1:])])), 0)
-    bridged[by_size] = np.cumsum(gaps[by_size]) * 10 <= fresh.sum()
+    wanted = edges[-1] - gaps.sum()
+    bridged[by_size] = np.cumsum(gaps[by_size]) * 10 <= wanted
     opens = np.ones(len(low), bool)
     opens[1:][same] = ~bridged
     joined = np.empty(len(low), np.int64)

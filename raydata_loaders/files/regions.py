@@ -57,11 +57,6 @@ class Regions:
     table: np.ndarray
     file: Callable[[int], File]
 
-    @property
-    def num_pieces(self) -> int:
-        last = self.rows[-1:]
-        return int((last["first"] + count_pieces(last)).sum())
-
     def file_of(self, region: int) -> File:
         return self.file(int(self.rows["file"][region]))
 
@@ -111,7 +106,7 @@ class Checker:
     def __init__(self, regions: Regions) -> None:
         self._regions = regions
         self._left = count_pieces(regions.rows)
-        pieces = regions.num_pieces
+        pieces = int(self._left.sum())
         # Untouched pages of zeros take no memory.
         self._checked = np.zeros(pieces, bool) if pieces <= _REMEMBERED_PIECES else None
         self._turn = threading.Lock()
