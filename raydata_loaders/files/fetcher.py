@@ -7,7 +7,6 @@ staged meanwhile. No reader needs to know which.
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
 from collections.abc import Callable
@@ -15,11 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.arrays import groups
 from raydata_loaders.errors import StorageError
 from raydata_loaders.files import memory
 from raydata_loaders.files.location import Stat
-from raydata_loaders.files.maps import Watch, check_unchanged, map_for_gathering
+from raydata_loaders.files.maps import Watch, check_if_local, check_unchanged, map_for_gathering
 from raydata_loaders.files.memory import InMemory
 from raydata_loaders.files.prefetch import in_requests
 from raydata_loaders.files.ranges import join_ranges
@@ -190,20 +188,17 @@ class Fetcher:
         raise self._damaged(int(self._regions.rows["file"][of_region[due[0]]]), int(first[due[0]]), int(last[due[0]]))
 
     def _read(self, regions: np.ndarray, first: np.ndarray, last: np.ndarray) -> list[Any]:
-        spans = list(zip(first.tolist(), last.tolist(), strict=True))
-        location = functools.cache(lambda region: self._regions.file_of(region).location)
-        if not self._regions.rows["remote"][regions].any():  # local files beyond the limit on maps, or damaged
-            return [data for region, at in groups(regions) for data in self._read_local(region, [spans[i] for i in at])]
+        spans = list(zip(regions.tolist(), first.tolist(), last.tolist(), strict=True))
+        files = {region: self._regions.file_of(region) for region in np.unique(regions).tolist()}
+        for file in files.values():  # A local one is beyond the limit on maps, or damaged.
+            check_if_local(file)
+        if not self._regions.rows["remote"][regions].any():
+            return [files[region].location.get(start, stop - start) for region, start, stop in spans]
         with Requests(self._limits.requests, self._threads) as requests:
             sent = [
-                [(requests.send(location(region).get, at, size), size) for at, size in in_requests(*span)]
-                for region, span in zip(regions.tolist(), spans, strict=True)
+                [(requests.send(files[region].location.get, at, size), size) for at, size in in_requests(start, stop)]
+                for region, start, stop in spans
             ]
             self._regions.fetch_checksums(regions, first, last)
             answers = (list(itertools.starmap(requests.take, parts)) for parts in sent)
             return [parts[0] if len(parts) == 1 else b"".join(parts) for parts in answers]
-
-    def _read_local(self, region: int, spans: list[tuple[int, int]]) -> list[bytes]:
-        file = self._regions.file_of(region)
-        check_unchanged(file)
-        return [file.location.get(start, stop - start) for start, stop in spans]

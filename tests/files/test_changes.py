@@ -117,3 +117,18 @@ def test_a_flipped_bit_in_every_copy_of_a_value_is_mended(large, cache, monkeypa
         for path in copies:
             flip(path, path.read_bytes().index(wanted))
         assert until_it_reads(load)[0]["x"].tolist() == values.tolist()
+
+
+def test_a_changed_file_beyond_the_limit_on_maps_is_named_beside_a_remote_cache(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(maps, "MOST_MAPS", 0)
+    monkeypatch.setattr(maps, "_LOOK_SECONDS", 0)
+    for name in ("a.py", "b.py"):
+        inputs.write(tmp_path / name, "a" * (1 << 22) + "the tail is copied to the cache")
+    options = {"cache_dir": bucket.uri("beside-unmapped"), "limits": {"staged_bytes": 1}}
+    loader = rl.byte_loader(tmp_path, 1 << 16, 130, engine="inline", **options)
+    loader.batch(0)
+    with open(tmp_path / "b.py", "r+b") as file:
+        file.write(b"b")
+    os.utime(tmp_path / "b.py", (1, 1))
+    with pytest.raises(rl.LoaderError, match="b.py: the file changed"):
+        loader.batch(0)
