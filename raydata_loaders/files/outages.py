@@ -113,10 +113,6 @@ def note_answer(server: str) -> None:
     _answered_at[server] = time.monotonic()
 
 
-def has_answered(server: str) -> bool:
-    return server in _answered_at
-
-
 def wait_out(request: Callable[[], T], server: str, seconds: float, failure: Callable[[Exception], str]) -> T:
     """Make `request` again and again for so many `seconds`. `failure` words an error.
 
@@ -127,7 +123,7 @@ def wait_out(request: Callable[[], T], server: str, seconds: float, failure: Cal
         try:
             answer = request()
         except Unavailable as error:
-            if isinstance(error, Unreachable) and not has_answered(server):
+            if isinstance(error, Unreachable) and server not in _answered_at:
                 raise
             outage = Outage(failure(error), seconds)
             silent = time.monotonic() - max(began, _answered_at.get(server, began))

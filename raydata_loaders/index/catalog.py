@@ -158,14 +158,15 @@ class Catalog(WithoutCaches):
         return int((regions["stop"] - regions["start"])[regions["remote"] > 0].sum()) // self.index.num_samples
 
     @functools.cached_property
-    def _file(self) -> Callable[[int], File]:
+    def input(self) -> Callable[[int], File]:
+        """Gives the file of a number, as `Index.file` counts them."""
         index, places = self.index, self.places
         return functools.lru_cache(maxsize=1 << 14)(lambda number: places.file(index.file(number)))
 
     @functools.cached_property
     def fetcher(self) -> Fetcher:
         index, places = self.index, self.places
-        regions = Regions(index.regions, index.arrays[CHECKSUMS], self._file)
+        regions = Regions(index.regions, index.arrays[CHECKSUMS], self.input)
         staged = (regions.rows["stop"] > regions.rows["start"])[self._staged].any()
         key = digest([self.arrays.file.name, int(self._staged.sum())])
         stage = Stage(regions, self._staged, key, self.limits) if staged else None
@@ -213,9 +214,6 @@ class Catalog(WithoutCaches):
         if self.bulk is None:
             return self, ids
         return self.bulk, self.light("bulk", ids) if "bulk" in self.about.light else ids
-
-    def input(self, number: int) -> File:
-        return self._file(number)
 
     def shown(self, number: int) -> str:
         """An input's name for people. A store knows only the relative one."""

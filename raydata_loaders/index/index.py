@@ -107,13 +107,11 @@ class Index:
         self.num_files = len(self.starts) - 1
         self.num_samples = int(self.starts[-1])
         self._files = Intervals(self.starts)
+        self._parts = Intervals(self.arrays["part_starts"])
 
     def text(self, column: str, number: int) -> str:
         start, stop = self.arrays[f"{column}/ends"][number : number + 2]
         return self.arrays[column][start:stop].tobytes().decode("utf-8", "surrogateescape")
-
-    def _note(self, name: str) -> Any:
-        return note(self.arrays, name)
 
     def name(self, number: int) -> str:
         return self.text("names", number)
@@ -149,16 +147,12 @@ class Index:
     def parts(self, column: str) -> np.ndarray:
         return self.arrays[f"part/{column}"].view(PART)[:, 0]
 
-    @functools.cached_property
-    def _parts(self) -> Intervals:
-        return Intervals(self.arrays["part_starts"])
-
     def parts_of(self, slots: np.ndarray) -> np.ndarray:
         return self._parts.of(slots)
 
     @functools.cached_property
     def forms(self) -> list[Form]:
-        saved = self._note("forms")
+        saved = note(self.arrays, "forms")
         return [Form(dtype, tuple(shape), Coding(c[0], c[1], tuple(c[2])), ragged) for dtype, shape, c, ragged in saved]
 
     @functools.cached_property
@@ -172,22 +166,22 @@ class Index:
 
     @functools.cached_property
     def about(self) -> About:
-        return About(**self._note("about"))
+        return About(**note(self.arrays, "about"))
 
     @functools.cached_property
     def skipped(self) -> list[Skipped]:
-        return [Skipped(*item) for item in self._note("skipped")]
+        return [Skipped(*item) for item in note(self.arrays, "skipped")]
 
     @functools.cached_property
     def tables(self) -> dict[str, Any]:
         """Large values that reading does not need, such as a vocabulary."""
-        return self._note("tables")
+        return note(self.arrays, "tables")
 
     @functools.cached_property
     def notices(self) -> list[Notice]:
-        return [Notice(*item) for item in self._note("notices")]
+        return [Notice(*item) for item in note(self.arrays, "notices")]
 
     @functools.cached_property
     def damaged(self) -> dict[int, Skipped]:
         """By slot, the rows that a store keeps as zeros."""
-        return {slot: Skipped(*item) for slot, item in self._note("damaged")}
+        return {slot: Skipped(*item) for slot, item in note(self.arrays, "damaged")}
