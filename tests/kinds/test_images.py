@@ -17,6 +17,7 @@ from PIL import Image, ImageFile, ImageOps
 import raydata_loaders as rl
 from raydata_loaders.index.reader import Request
 from raydata_loaders.kinds.images.crops import random_crops
+from raydata_loaders.kinds.images.resize import quickly_resized
 from tests import inputs
 from tests.streams import assert_same, assert_stream, by_id, ids, run_ranks
 
@@ -338,3 +339,17 @@ def test_a_tar_with_two_images_for_a_key_is_refused(tmp_path):
     image = encoded(inputs.picture(4, 4), "PNG")
     with pytest.raises(rl.LoaderError, match="0.png and 0.mask.png are two images of one sample"):
         load(pack(tmp_path / "a.tar", [("0.png", image), ("0.mask.png", image), ("0.cls", b"1")]))
+
+
+def test_the_quick_resize_is_that_of_pillow_within_rounding_for_any_box():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        width, height = rng.integers(1, 120, 2).tolist()
+        image = Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8))
+        # In eighths of a pixel, as from a JPEG that is decoded at a reduced scale.
+        left, right = (np.sort(rng.choice(8 * width + 1, 2, replace=False)) / 8).tolist()
+        top, bottom = (np.sort(rng.choice(8 * height + 1, 2, replace=False)) / 8).tolist()
+        size = int(rng.integers(1, 60))
+        expected = image.resize((size, size), Image.Resampling.BILINEAR, (left, top, right, bottom))
+        found = quickly_resized(image, (left, top, right, bottom), size)
+        assert np.abs(np.asarray(found).astype(int) - np.asarray(expected)).max() <= 1

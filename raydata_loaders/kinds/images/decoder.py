@@ -16,6 +16,7 @@ from raydata_loaders.errors import BadData, need
 from raydata_loaders.files.parsers import parsing
 from raydata_loaders.files.streams import Stretch
 from raydata_loaders.kinds.images.crops import Box, Crop
+from raydata_loaders.kinds.images.resize import pillow, quickly_resized, resized
 from raydata_loaders.options import Limits
 
 if TYPE_CHECKING:
@@ -42,10 +43,6 @@ _UPSIDE_DOWN = (3, 4, 7, 8)
 _SIDEWAYS = (5, 6, 7, 8)
 _END_MARKER = b"\xff\xd9"
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # of a baseline, an extended and a progressive JPEG
-
-
-def pillow() -> Any:
-    return need("PIL.Image", "images")
 
 
 def is_image(data: bytes) -> bool:
@@ -120,14 +117,10 @@ def _in_rgb(image: Image, stored_format: str | None) -> Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _resized(image: Image, box: Box, size: int) -> Image:
-    return image.resize((size, size), pillow().Resampling.BILINEAR, box)
-
-
 def _exact_crop(image: Image, crop: Crop, size: int) -> Image:
     image.load()  # which turns a TIFF upright by itself
     upright = _in_rgb(_upright(image, _orientation(image)), image.format)
-    return _resized(upright, crop.box(*upright.size), size)
+    return resized(upright, crop.box(*upright.size), size)
 
 
 def _stored_box(image: Image, crop: Crop, orientation: int) -> Box:
@@ -151,7 +144,7 @@ def _quick_crop_of_jpeg(image: Image, data: bytes, crop: Crop, size: int, limits
     reduced = image.draft(None, (width // spare, image.height // spare))
     scale = reduced[1][2] / width if reduced else 1
     box = (left * scale, top * scale, right * scale, bottom * scale)
-    return _upright(_resized(_in_rgb(image, image.format), box, size), orientation)
+    return _upright(quickly_resized(_in_rgb(image, image.format), box, size), orientation)
 
 
 def check_there(blob: Stretch) -> None:

@@ -16,7 +16,7 @@ from raydata_loaders.files.listing import Paths, resolve_all
 from raydata_loaders.files.location import resolve
 from raydata_loaders.formats.dialect import Dialect, DialectKeywords
 from raydata_loaders.index.catalog import Catalog
-from raydata_loaders.kinds.images import decoder, inputs
+from raydata_loaders.kinds.images import decoder, inputs, resize
 from raydata_loaders.kinds.images.reader import IMAGE, ImageReader
 from raydata_loaders.kinds.images.scan import LABEL, MEMBER, Layout, image_column
 from raydata_loaders.kinds.tables.choice import Choice, schema_of
@@ -93,7 +93,7 @@ def _batch_columns(catalog: Catalog, columns: Sequence[str]) -> list[str]:
 
 
 def _open(paths: Paths, size: int, keywords: ImageKeywords, options: Options) -> tuple[ImageReader, Choice]:
-    decoder.pillow()
+    resize.check_installed()
     size = whole("size", size)
     crop = keywords.get("crop", "random")
     one_of("crop", crop, ("random", "center"))
