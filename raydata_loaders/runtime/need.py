@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raydata_loaders.batches.blocks import Block
@@ -57,12 +58,12 @@ class Need:
         self._urged = 1.0
         self._ahead = 0.0
 
-    def add_step(self, seconds: float) -> None:
-        """The trainer came back after so long."""
+    def add_steps(self, seconds: Sequence[float]) -> None:
+        """The trainer came back after each of these times."""
         span = self._span
-        span.seconds += seconds
-        span.longest_step = max(span.longest_step, seconds)
-        span.steps += 1
+        span.seconds += sum(seconds)
+        span.longest_step = max([span.longest_step, *seconds])
+        span.steps += len(seconds)
 
     def add_block(self, block: Block, waited: float, task_cpus: float, stage_cpus: float) -> None:
         """The CPUs are those that a task, and an actor of a stage, reserve."""

@@ -43,6 +43,7 @@ class Stream:
         self._tally = tally
         self._step = self._blocks_taken = 0
         self._asked_at: float | None = None
+        self._forks: int | None = None
         options = maker.batches.options
         self._on_ray = on_ray(options)
         aim = pacing.WITH_STAGES if maker.stages else pacing.ON_RAY
@@ -77,7 +78,15 @@ class Stream:
     def pause(self) -> None:
         """The time until the next batch, between two iterations, is no part of a training step."""
         self._asked_at = None
+        self._forks = None
         self._metrics.send()
+
+    def _enter_process(self) -> None:
+        """Before the first batch of an iteration, and the first after a fork."""
+        launch.refuse_dataloader_worker()
+        if self._on_ray and cluster.forked():
+            self._go_on_inline()
+        self._forks = cluster.forks
 
     def _go_on_inline(self) -> None:
         """In a forked child, whose tasks and blocks are still the parent's."""
@@ -90,15 +99,14 @@ class Stream:
 
     def next(self) -> dict[str, Any]:
         tally = self._tally
-        launch.refuse_dataloader_worker()
-        if self._on_ray and cluster.forked():
-            self._go_on_inline()
-        now, waited = time.perf_counter(), tally.waited
+        if self._forks != cluster.forks:
+            self._enter_process()
+        now = time.perf_counter()
         if self._asked_at is not None:
-            tally.add_step(now - self._asked_at)
+            tally.step_seconds.append(now - self._asked_at)
         while (batch := next(self._tensors, None)) is None:
-            self._next_block(tally)
-        self._asked_at = now + tally.waited - waited
+            now += self._next_block(tally)
+        self._asked_at = now
         at, (samples, real, padded) = next(self._tallies)
         if at in self._bad:
             epoch, batches = self._schedule.position(self._step).epoch, self._batches
@@ -108,11 +116,14 @@ class Stream:
         tally.samples += samples
         tally.real += real
         tally.padded += padded
-        self._metrics.send_if_due()
+        if now >= self._metrics.due:
+            self._metrics.send_if_due()
         return batch
 
-    def _next_block(self, tally: Tally) -> None:
+    def _next_block(self, tally: Tally) -> float:
+        """Returns the seconds that it waited."""
         began = time.perf_counter()
+        tally.add_steps()
         self._tensors = iter(())
         self._blocks = self._blocks or next(self._pool)
         block = self._blocks.pop(0)
@@ -132,6 +143,7 @@ class Stream:
         self._bad = block.bad
         self._tensors = self._delivery.batches(block)
         self._tallies = enumerate(zip(block.count_valid().tolist(), *block.padding.T.tolist(), strict=True))
+        return waited
 
     def _advise(self, tally: Tally, waited: float) -> None:
         """Once, if the trainer waits for a good part of its time, and longer runs would take fewer requests."""

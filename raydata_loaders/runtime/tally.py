@@ -34,6 +34,7 @@ class Tally:
     padded: int = 0
     waited: float = 0.0
     recoveries: int = 0
+    step_seconds: list[float] = field(default_factory=list)  # the trainer's latest, without its waits
     steady: Steady = field(default_factory=Steady)
     need: Need = field(default_factory=Need)
     traffic: Traffic = field(default_factory=Traffic)
@@ -44,11 +45,13 @@ class Tally:
     _bad_epoch: int | None = None
     _bad_in_epoch: dict[Any, Skipped] = field(default_factory=dict)
 
-    def add_step(self, seconds: float) -> None:
-        """The trainer came back after so long."""
-        self.steady.trained += seconds
-        self.steady.steps += 1
-        self.need.add_step(seconds)
+    def add_steps(self) -> None:
+        """Take in `step_seconds`. A call for each step would cost small batches a tenth of their rate."""
+        seconds = self.step_seconds
+        self.step_seconds = []
+        self.steady.trained += sum(seconds)
+        self.steady.steps += len(seconds)
+        self.need.add_steps(seconds)
 
     def add_block(self, block: Block, waited: float, starting: bool) -> None:
         self.waited += waited
@@ -75,6 +78,7 @@ class Tally:
             enforce_budget([*scanned, *self._bad_in_epoch.values()], options.on_error, options.max_errors)
 
     def stats(self, world_size: int) -> dict[str, Any]:
+        self.add_steps()
         steady = self.steady
         cpu_seconds = steady.cpu_seconds / steady.batches if steady.batches else None
         waited, trained = steady.waited / max(1, steady.batches), steady.trained / max(1, steady.steps)  # in a step

@@ -53,7 +53,7 @@ class Training(Fake):
 
     def pause(self, seconds):
         self.now += seconds
-        self.need.add_step(seconds)
+        self.need.add_steps([seconds])
 
     def in_flight(self):
         return sum(each.open for each in self.tries)
@@ -112,7 +112,7 @@ def test_tasks_of_uneven_length_keep_the_trainer_fed(seed):
 def test_cpus_are_what_tasks_and_stages_reserve_or_else_what_they_use():
     def cpus(task_cpus, stage_cpus, **block):
         need = Need()
-        need.add_step(0.5)
+        need.add_steps([0.5])
         need.add_block(block_of(900, first=True), 0, task_cpus, stage_cpus)
         assert need.cpus() is None
         need.add_block(block_of(4, steps=2, **block), 0, task_cpus, stage_cpus)

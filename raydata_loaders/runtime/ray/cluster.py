@@ -42,13 +42,15 @@ _probed: set[tuple[str, str]] = set()
 _LONGEST_TMPDIR = 36  # A socket's path has 107 bytes at most, and Ray's own part takes the rest.
 _embedded_session: str | None = None
 _ranks_at_start = 1
+forks = 0  # that led to this process
 _forked = False
 _holders: weakref.WeakSet[Any] = weakref.WeakSet()
 _kept: list[Any] = []
 
 
 def _after_fork() -> None:
-    global _forked
+    global _forked, forks
+    forks += 1
     if _forked or session() is not None:
         _forked = True
         _kept.extend(_holders)

@@ -42,7 +42,7 @@ class Metrics:
         self._tally = tally
         self._rank = rank
         self._world_size = world_size
-        self._since = time.perf_counter()
+        self.due = time.perf_counter() + _EVERY_SECONDS
         self._waited_before = tally.waited
 
     def _totals(self, waiting: float) -> dict[str, float]:
@@ -69,11 +69,12 @@ class Metrics:
 
     def send_if_due(self, waiting: float = 0) -> None:
         """`waiting` is how long the trainer has been waiting for a block that has not come yet."""
-        elapsed = time.perf_counter() - self._since
-        if elapsed < _EVERY_SECONDS:
+        overdue = time.perf_counter() - self.due
+        if overdue < 0:
             return
+        elapsed = _EVERY_SECONDS + overdue
         waited = self._tally.waited + waiting - self._waited_before
-        self._since += elapsed
+        self.due += elapsed
         self._waited_before += waited
         if cluster.session():
             _metric("wait_share").set(min(max(0, waited / elapsed), 1), self._tags)
@@ -83,6 +84,7 @@ class Metrics:
         if not cluster.session():
             return
         tally = self._tally
+        tally.add_steps()
         for name, total in self._totals(waiting).items():
             if total > tally.sent[name]:
                 _metric(name).inc(total - tally.sent[name], self._tags)
