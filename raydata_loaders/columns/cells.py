@@ -10,7 +10,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -180,13 +180,36 @@ def nested_lists(values: np.ndarray) -> pa.Array:
     return array
 
 
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and not isinstance(value[0], list | dict)
+
+
+def _with_named_pairs(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_named_pairs(inner) for name, inner in value.items()}
+    if not isinstance(value, list):
+        return value
+    if all(map(_is_pair, value)):
+        return [{"key": key, "value": _with_named_pairs(inner)} for key, inner in value]
+    return list(map(_with_named_pairs, value))
+
+
+def _from_json(texts: pa.Array) -> pa.Array:
+    """A map is stored as a list of pairs. Where keys and values differ in type, only structs can hold those."""
+    values = [text and json.loads(text) for text in texts.to_pylist()]
+    try:
+        return pa.array(values)
+    except (pa.ArrowTypeError, pa.ArrowInvalid):
+        return pa.array(list(map(_with_named_pairs, values)))
+
+
 def for_people(field: Field, cells: Cells) -> pa.Array:
     """As any reader of Arrow would expect it: arrays are lists, and nested values are nested again."""
     values = computable(cells.values, field.dtype)
     if field.kind == NUMBER:
         return to_arrow(field, cells._replace(values=values))
     if field.kind == NESTED:
-        return pa.array([text and json.loads(text) for text in to_arrow(field, cells).to_pylist()])
+        return _from_json(to_arrow(field, cells))
     if field.kind != ARRAY:
         return to_arrow(field, cells)
     items = nested_lists(values.reshape(-1, *field.item))

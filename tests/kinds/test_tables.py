@@ -352,3 +352,18 @@ def test_a_file_with_no_header_loses_no_row(tmp_path):
     assert named.batch(0)["x"].tolist() == [5.1, 4.9] and not named.stats()["counts"]
     with pytest.raises(rl.LoaderError, match="b.csv: .*'0'.*names="):
         load(inputs.write(tmp_path / "b.csv", "0,0\n1,2\n"))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "kind"),
+    [("a", 1, pa.int64()), (7, "b", pa.string()), ("a", [1.5], pa.list_(pa.float64()))],
+)
+def test_a_map_whose_keys_and_values_differ_in_type_is_located_and_stored(key, value, kind, tmp_path):
+    maps = pa.array([[(key, value)], [], None], pa.map_(pa.scalar(key).type, kind))
+    pq.write_table(pa.table({"x": [1, 2, 3], "text": ["a b", "c", "d"], "m": maps}), tmp_path / "a.parquet")
+    loader = load(tmp_path / "a.parquet")
+    expected = [[{"key": key, "value": value}], [], None]
+    assert [place["m"] for place in loader.locate([0, 1, 2])] == expected
+    assert loader.metadata("m")["m"].to_pylist() == expected
+    rl.prepare(loader, tmp_path / "store")
+    assert rl.sentence_loader(tmp_path / "store", 2, engine="inline").num_samples == 3
