@@ -7,6 +7,8 @@ held-out samples would then be trained on. So the state of such a split has a re
 from __future__ import annotations
 
 import base64
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -18,6 +20,12 @@ from raydata_loaders.index.reader import Reader
 from raydata_loaders.plan.state import damaged
 
 _RECORD = np.dtype([("name", "<u8"), ("size", "<i8"), ("checksum", "<i8")])
+
+
+def needed(reader: Reader, fingerprint: Mapping[str, Any]) -> bool:
+    """Whether a stable split chose the samples by their rows in their files."""
+    by_sample = any(note.get("stable") and note["by"] is None for note in fingerprint["split"])
+    return by_sample and reader.keys(np.zeros(1, np.int64)) is None
 
 
 def _records(reader: Reader) -> tuple[np.ndarray, np.ndarray]:

@@ -35,6 +35,7 @@ class Batches(WithoutCaches, abc.ABC):
     """The batches of every epoch, as a pure function of the step. It is immutable, and is pickled to tasks."""
 
     options: Options
+    reader: Reader | None = None  # if one reader has all its samples
     num_samples: int
     num_batches: int
     num_files: int = 0  # of those that have samples
@@ -127,27 +128,15 @@ class Batches(WithoutCaches, abc.ABC):
 
     def tables(self) -> dict[str, Any]:
         """What only some recipes have, by the name of the loader's property, such as `vocab`."""
-        return {}
+        return self.reader.tables() if self.reader else {}
 
     def id_tables(self) -> dict[str, Sequence[str]]:
         """What the ids in a batch stand for, such as words or speakers. A model depends on their order."""
-        return {}
+        return self.reader.id_tables() if self.reader else {}
 
     def packings(self) -> set[str]:
         """If its samples are rows of documents: how they are packed, with "none" where no two share a row."""
         return set()
-
-    def file_names(self) -> Sequence[str]:
-        """The names that a stable split goes by."""
-        return ()
-
-    def reader_split_by_rows(self) -> Reader | None:
-        """Its reader, if a stable split chose the samples by their rows in their files."""
-        return None
-
-    def earlier_defaults(self, saved: Identity) -> str:
-        """For a refused state: how to get the samples of a release that read the same files in another way."""
-        return ""
 
     # Positions
 
@@ -162,13 +151,20 @@ class Batches(WithoutCaches, abc.ABC):
         left, drop_last = self.batches_from(start.offset), self.options.drop_last
         return Schedule(self.num_batches, rank, world_size, drop_last, repeat, start, left, self.row_group)
 
+    def _file_names(self) -> list[str]:
+        """The names that a stable split goes by."""
+        if self.reader is None:
+            return []
+        names = self.reader.group_names("file")
+        firsts = np.unique(self.reader.catalog.index.starts)[:-1]
+        return [names[number] for number in self.reader.groups("file", firsts).tolist()]
+
     @functools.cached_property
     def identity(self) -> Identity:
         stream = json.loads(json.dumps(self.fingerprint()))
-        names = self.file_names() if any(not note.get("column") for note in stream.get("split") or ()) else []
-        some_names = list(names[:: 1 + len(names) // 8])
-        reader = self.reader_split_by_rows()
-        own = {"files": appends.record(reader)} if reader else {}
+        names = self._file_names() if any(not note.get("column") for note in stream.get("split") or ()) else []
+        some_names = names[:: 1 + len(names) // 8]
+        own = {"files": appends.record(self.reader)} if self.reader and appends.needed(self.reader, stream) else {}
         return Identity(stream, state.summarize(self.id_tables()), self.num_files, some_names, own)
 
     def identity_at(self, position: Position) -> Identity:
@@ -216,9 +212,9 @@ class Batches(WithoutCaches, abc.ABC):
         # The counts of a split that is not stable follow the data too.
         others = found.keys() - {*self.derived, "batch_size", *(["split"] if grown and not saved.stable_splits else [])}
         if grown and not others and not strict:
-            state.refuse_leaks(saved, self.identity, self.id_tables(), set(self.file_names()))
-            if reader := self.reader_split_by_rows():
-                appends.refuse_edits(reader, saved.own.get("files", ""))
+            state.refuse_leaks(saved, self.identity, self.id_tables(), set(self._file_names()))
+            if self.reader and "files" in self.identity.own:
+                appends.refuse_edits(self.reader, saved.own.get("files", ""))
             return
         if not (others or grown or strict):
             return
@@ -229,5 +225,5 @@ class Batches(WithoutCaches, abc.ABC):
             way_out += ", or pass strict=False to go on from the top of the epoch"
         if self.batch_size:
             found = {name: phrase for name, phrase in found.items() if name != "batch_size"}
-        earlier = self.earlier_defaults(saved)
+        earlier = self.reader.earlier_defaults(saved, self.identity) if self.reader else ""
         raise LoaderError(f"The state is from another stream: {'; '.join(found.values())}. {way_out}.{earlier}")

@@ -22,7 +22,6 @@ from raydata_loaders.batches.selection import Opens
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, Skipped, some
 from raydata_loaders.index.catalog import check_indexes
-from raydata_loaders.index.reader import Reader
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
 from raydata_loaders.plan.batches import Plan
@@ -31,7 +30,6 @@ from raydata_loaders.plan.classes import Grouping, Resampling, apportion, capped
 from raydata_loaders.plan.ranks import Position, Steps
 from raydata_loaders.plan.shuffle import permute_many
 from raydata_loaders.plan.sorting import parts
-from raydata_loaders.plan.state import Identity
 from raydata_loaders.transforms.draws import hashes, key
 
 _CLASSES = "classes"  # in a fingerprint
@@ -110,6 +108,7 @@ class ByClass(Planned):
         self.reading = reading = self._reads(self.source)
         self.catalog, self.by_row, self.num_files = reading.catalog, reading.by_row, reading.num_files
         self.selection = reading.selection
+        self.reader = reading.reader
         self.derived = (*reading.derived, _CLASSES)
         self._stored_cells = self._sorted()
         self.class_sizes = reading.class_rows if isinstance(reading, PackedClasses) else classes.sizes
@@ -227,10 +226,6 @@ class ByClass(Planned):
 
     # As for each sample once
 
-    @functools.cached_property
-    def only_fetches(self) -> bool:
-        return self.reading.only_fetches
-
     @property
     def varies(self) -> bool:
         return self.reading.varies
@@ -247,23 +242,8 @@ class ByClass(Planned):
     def notices(self) -> Sequence[Notice]:
         return self.reading.notices()
 
-    def tables(self) -> dict[str, Any]:
-        return self.reading.tables()
-
-    def id_tables(self) -> dict[str, Sequence[str]]:
-        return self.reading.id_tables()
-
     def packings(self) -> set[str]:
         return self.reading.packings()
-
-    def file_names(self) -> Sequence[str]:
-        return self.reading.file_names()
-
-    def reader_split_by_rows(self) -> Reader | None:
-        return self.reading.reader_split_by_rows()
-
-    def earlier_defaults(self, saved: Identity) -> str:
-        return self.reading.earlier_defaults(saved)
 
 
 class Resampled(ByClass):

@@ -24,13 +24,13 @@ from raydata_loaders.options import Options
 from raydata_loaders.plan.batching import Batching, Budget, ByFile, ByLength
 from raydata_loaders.plan.ranks import Steps
 from raydata_loaders.plan.sketch import FLOATS
-from raydata_loaders.plan.state import Identity
 from raydata_loaders.transforms.padding import LABEL_PADDING
 
 _REQUEST_BYTES = 1 << 20  # From about here on, a request's bytes cost more than its latency.
 
 
 class Indexed(ReadAtOnce):
+    reader: Reader
     catalog: Catalog
     selection: Selection
 
@@ -55,10 +55,6 @@ class Indexed(ReadAtOnce):
     @functools.cached_property
     def _members(self) -> np.ndarray | None:
         return None if self._stored_members is None else self._stored_members.open()["ids"]
-
-    @functools.cached_property
-    def only_fetches(self) -> bool:
-        return self.catalog.access != "local" and not self.reader.runs_users_code
 
     def _padding_as_read(self) -> dict[str, float | None]:
         return self.reader.padding()
@@ -145,19 +141,3 @@ class Indexed(ReadAtOnce):
                 Notice("unseen_buckets", "", problem, "Pass drop_last=False, or a smaller batch_size", int(small.sum()))
             )
         return notices
-
-    def tables(self) -> dict[str, Any]:
-        return self.reader.tables()
-
-    def earlier_defaults(self, saved: Identity) -> str:
-        return self.reader.earlier_defaults(saved, self.identity)
-
-    def id_tables(self) -> dict[str, Sequence[str]]:
-        return self.reader.id_tables()
-
-    def reader_split_by_rows(self) -> Reader | None:
-        return self.reader if self.selection.goes_by_rows() else None
-
-    def file_names(self) -> Sequence[str]:
-        names, firsts = self.reader.group_names("file"), np.unique(self.catalog.index.starts)[:-1]
-        return [names[number] for number in self.reader.groups("file", firsts).tolist()]

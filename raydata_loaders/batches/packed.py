@@ -17,14 +17,13 @@ from raydata_loaders.errors import LoaderError, Skipped, enforce_budget
 from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
-from raydata_loaders.index.reader import Read, Reader
+from raydata_loaders.index.reader import Read
 from raydata_loaders.kinds.tokens.reader import TokenReader
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
 from raydata_loaders.plan.packing import PACKINGS, TABLES_VERSION, Pieces, Rows
 from raydata_loaders.plan.ranks import Steps
 from raydata_loaders.plan.sketch import FLOATS
-from raydata_loaders.plan.state import Identity
 
 _CHUNK = 1 << 21
 _ROW_BYTES = 24  # for each token, in three tensors of int64
@@ -64,6 +63,7 @@ class _Skipped(Sequence[Skipped]):
 
 
 class Packed(ReadAtOnce):
+    reader: TokenReader
     catalog: Catalog
     selection: Selection
     derived = ("data", "contents", FLOATS, LISTED_ORDER, "samples", "tokens")
@@ -241,18 +241,5 @@ class Packed(ReadAtOnce):
             notices.append(Notice("runs_of_packed_rows", "", problem, fix))
         return notices
 
-    def earlier_defaults(self, saved: Identity) -> str:
-        return self.reader.earlier_defaults(saved, self.identity)
-
     def packings(self) -> set[str]:
         return {self.packing if self.totals.documents > 1 else "none"}
-
-    def id_tables(self) -> dict[str, Sequence[str]]:
-        return self.reader.id_tables()
-
-    def reader_split_by_rows(self) -> Reader | None:
-        return self.reader if self.selection.goes_by_rows() else None
-
-    def file_names(self) -> Sequence[str]:
-        names, used = self.reader.group_names("file"), np.flatnonzero(np.diff(self.catalog.index.starts))
-        return [names[number] for number in used.tolist()]

@@ -60,7 +60,7 @@ class Planned(Batches):
     @functools.cached_property
     def only_fetches(self) -> bool:
         """Whether `read` may wait for requests, and runs none of the user's code, so that any thread can call it."""
-        return self.catalog is not None and self.catalog.access != "local"
+        return self.reader is not None and self.reader.catalog.access != "local" and not self.reader.runs_users_code
 
     def padding(self) -> dict[str, float | None]:
         """For each key that is padded with anything but 0: its value, or None for each row's own least."""

@@ -131,11 +131,6 @@ class Selection:
         where = self.reader.locate(number if ids is None else int(ids[number]))
         return ", ".join([where.pop("file"), *(f"{name} {value}" for name, value in where.items())])
 
-    def goes_by_rows(self) -> bool:
-        """Whether a stable split chose these samples by their rows in their files."""
-        by_sample = any(note.get("stable") and note["by"] is None for note in self.splits)
-        return by_sample and self.reader.keys(np.zeros(1, np.int64)) is None
-
     def cached(self, what: str, key: Any, build: Callable[[], Mapping[str, Any]], portable: bool = False) -> Arrays:
         """Arrays that follow from these samples and `key`. `Catalog.derived` says which are `portable`."""
         subset = self.subset and (self.subset.key or self.subset.file.name)
