@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_loaders.arrays import bounds, groups
-from raydata_loaders.batches.base import Batches, DrawnRows
+from raydata_loaders.batches.base import Batches
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.classes import Classes
 from raydata_loaders.batches.indexed import Indexed
@@ -21,13 +21,12 @@ from raydata_loaders.batches.planned import Planned
 from raydata_loaders.batches.selection import Opens
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, Skipped, some
-from raydata_loaders.index.catalog import check_indexes
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
 from raydata_loaders.plan.batches import Plan
 from raydata_loaders.plan.batching import ByFile
 from raydata_loaders.plan.classes import Grouping, Resampling, apportion, capped
-from raydata_loaders.plan.ranks import Position, Steps
+from raydata_loaders.plan.ranks import Position
 from raydata_loaders.plan.shuffle import permute_many
 from raydata_loaders.plan.sorting import parts
 from raydata_loaders.transforms.draws import hashes, key
@@ -163,38 +162,14 @@ class ByClass(Planned):
         places = self._cells.starts[cells] + turns
         return places if self._cells.ids is None else self._cells.ids[places]
 
-    def _planned(self, steps: Steps) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        places, sizes = super().planned(steps)
-        return *self.drawn(places, np.repeat(self.options.drawn_epochs(steps.epochs), sizes)), sizes
-
-    def planned(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
-        ids, _, sizes = self._planned(steps)
-        return ids, sizes
-
-    def count_rows(self, steps: Steps) -> np.ndarray:
-        return super().planned(steps)[1]
-
-    def rows_of(self, steps: Steps) -> DrawnRows:
-        ids, passes, _ = self._planned(steps)
-        return DrawnRows(np.zeros_like(ids), ids, passes)
-
     def pass_between(self, first: Position, last: Position, dataset: int) -> int | None:
         return None
-
-    def make(self, steps: Steps) -> Block:
-        if self.catalog:
-            check_indexes([self.catalog])
-        ids, passes, sizes = self._planned(steps)
-        return replace(self.block(ids, passes, sizes, np.repeat(~steps.filler, sizes)), passes=passes)
 
     def block(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Block:
         return self.reading.block(ids, epochs, sizes, valid)
 
-    def files(self, steps: Steps) -> Sequence[str]:
-        _, ids, passes = self.rows_of(steps)
-        found = [self.locate(*sample) for sample in zip(ids[:20].tolist(), passes.tolist(), strict=False)]
-        places = (place for each in found for place in each.get("documents", [each]))
-        return list(dict.fromkeys(place.get("file") or f"dataset[{place['index']}]" for place in places))
+    def files_of(self, ids: np.ndarray, epochs: np.ndarray) -> Sequence[str]:
+        return self.reading.files_of(ids, epochs)
 
     def fingerprint(self) -> dict[str, Any]:
         own = {"resample": self.shares and f"{self.classes.column!r}, {self.shares}"}

@@ -22,7 +22,6 @@ from raydata_loaders.index.reader import Read, Reader, Request
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
 from raydata_loaders.plan.batching import Batching, Budget, ByFile, ByLength
-from raydata_loaders.plan.ranks import Steps
 from raydata_loaders.plan.sketch import FLOATS
 from raydata_loaders.transforms.padding import LABEL_PADDING
 
@@ -85,8 +84,8 @@ class Indexed(ReadAtOnce):
             **self.reader.options(),
         }
 
-    def files(self, steps: Steps) -> Sequence[str]:
-        numbers = np.unique(self.catalog.index.find(self.planned(steps)[0])[0])
+    def files_of(self, ids: np.ndarray, epochs: np.ndarray) -> Sequence[str]:
+        numbers = np.unique(self.catalog.index.find(ids)[0])
         return [self.catalog.shown(number) for number in numbers.tolist()]
 
     def with_options(self, options: Options) -> Indexed:

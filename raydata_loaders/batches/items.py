@@ -20,10 +20,10 @@ from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.location import Location
 from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.metadata import SampleColumn
+from raydata_loaders.index.reader import BadRows
 from raydata_loaders.options import Options
 from raydata_loaders.plan import split
 from raydata_loaders.plan.batching import Batching, Budget
-from raydata_loaders.plan.ranks import Steps
 from raydata_loaders.transforms.draws import hashes, key
 
 _STAND_IN_TRIES = 100
@@ -189,7 +189,7 @@ class ItemBatches(Planned):
 
     def _batch(
         self, ids: np.ndarray, epochs: np.ndarray, seed: Callable[[int], None]
-    ) -> tuple[collating.Batch, dict[int, Skipped]]:
+    ) -> tuple[collating.Batch, BadRows]:
         items = list(map(self._item, ids.tolist(), self._seeds("item", epochs, ids), [seed] * len(ids)))
         if bad := {row: item for row, item in enumerate(items) if isinstance(item, Skipped)}:
             other = self._stand_in(items, int(ids[0]), int(epochs[0]), seed)
@@ -210,19 +210,23 @@ class ItemBatches(Planned):
             raise LoaderError(
                 f"The dataset had {self.items.count:,} items, and has changed to {count:,}. Make a new dataset_loader."
             )
-        edges, batches, skipped = bounds(sizes).tolist(), [], {}
+        edges = bounds(sizes).tolist()
+        batches = []
+        bad: BadRows = {}
         with generators.seeding(self._generators) as seed:
-            for step, rows in enumerate(map(slice, edges, edges[1:])):
-                batch, bad = self._batch(ids[rows], epochs[rows], seed)
-                batch.arrays.update(id=ids[rows], valid=valid[rows] & ~np.isin(np.arange(sizes[step]), list(bad)))
+            for rows in map(slice, edges, edges[1:]):
+                batch, own = self._batch(ids[rows], epochs[rows], seed)
                 batches.append(batch)
-                if bad:
-                    skipped[step] = {int(ids[rows][row]): why for row, why in bad.items()}
-        padding = np.array([(batch.real, batch.padded) for batch in batches], np.int64)
-        return Block(*collating.stacks_of(batches), padding, skipped)
+                bad |= {rows.start + row: why for row, why in own.items()}
+        block = self.empty_block(ids, epochs, sizes, valid, bad)
+        for batch, rows in zip(batches, map(slice, edges, edges[1:]), strict=True):
+            batch.arrays.update(id=ids[rows], valid=valid[rows])
+        block.stacks, block.order = collating.stacks_of(batches)
+        block.padding[:] = [(batch.real, batch.padded) for batch in batches]
+        return block
 
-    def files(self, steps: Steps) -> Sequence[str]:
-        return [f"dataset[{sample}]" for sample in self.planned(steps)[0].tolist()]
+    def files_of(self, ids: np.ndarray, epochs: np.ndarray) -> Sequence[str]:
+        return [f"dataset[{sample}]" for sample in dict.fromkeys(ids.tolist())]
 
     def with_options(self, options: Options) -> ItemBatches:
         return ItemBatches(self.items, options)

@@ -133,13 +133,13 @@ class BlockMaker(WithoutCaches):
             block = chain.advance(block)
         return block
 
-    def mapped(self, block: Block, steps: Steps, passes: np.ndarray | None = None) -> Block:
+    def mapped(self, block: Block, steps: Steps) -> Block:
         """A mixture's `block` of these batches, after all maps."""
-        return self._chain(0, len(self.maps)).run(self._drafted(block, steps, passes))
+        return self._chain(0, len(self.maps)).run(self._drafted(block, steps))
 
-    def _drafted(self, block: Block, steps: Steps, passes: np.ndarray | None = None) -> Block:
-        """As drafts that know their steps, if maps are still to run. `passes` are the rows' epochs in a mixture."""
-        passes, block.passes = block.passes if passes is None else passes, None
+    def _drafted(self, block: Block, steps: Steps) -> Block:
+        """As drafts that know their steps, if maps are still to run."""
+        passes, block.passes = block.passes, None
         if not (block.drafts or self.maps or self.ragged):
             return block
         epochs, drafts = self.batches.options.drawn_epochs(steps.epochs).tolist(), block.drafts
@@ -195,6 +195,5 @@ class BlockMaker(WithoutCaches):
         if not all(stack.by_row for stack in (*own.stacks, *whole.stacks)):
             return self._drafted(own, step)
         whole, kept = self._drafted(whole, step), slice(int(step.starts[0]), int(step.stops[0]))
-        own.stacks = [stack.rows(kept.start, kept.stop) for stack in whole.stacks]
-        own.drafts = [replace(draft, kept=kept) for draft in whole.drafts]
-        return own
+        stacks = [stack.rows(kept.start, kept.stop) for stack in whole.stacks]
+        return replace(own, stacks=stacks, drafts=[replace(draft, kept=kept) for draft in whole.drafts], passes=None)

@@ -101,7 +101,7 @@ class Member:
 
     def form(self, first_row: Block) -> Any:
         """What its rows must share with the others' to be in one batch."""
-        (stack,) = self.maker.mapped(first_row, Steps.one(0, 0), np.zeros(1, np.int64)).stacks
+        (stack,) = self.maker.mapped(first_row, Steps.one(0, 0)).stacks
         padding, forms = self.batches.padding(), {}
         for key, values in next(stack.arrays()).items():
             ragged = f"{key}_lengths" in stack.columns or padding.get(key, 0) is None

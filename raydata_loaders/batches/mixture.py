@@ -161,7 +161,7 @@ class Mixture(Batches):
         )
         for drawn, block in zip(found, blocks, strict=True):
             each, used = self.members[drawn.number], np.unique(drawn.steps)
-            block = each.maker.mapped(block, steps.at(used), drawn.passes)
+            block = each.maker.mapped(block, steps.at(used))
             out.order[used] = len(out.stacks) + block.order
             out.stacks += [_labelled(stack, drawn.number, each.name) for stack in block.stacks]
             out.padding[used] += block.padding
@@ -180,13 +180,11 @@ class Mixture(Batches):
         return out
 
     def files(self, steps: Steps) -> Sequence[str]:
-        found = self.drawn(steps)[0]
-        located = (
-            self.members[drawn.number].batches.locate(sample, epoch).get("file", self.members[drawn.number].name)
-            for drawn in found
-            for sample, epoch in zip(drawn.ids[:20].tolist(), drawn.passes.tolist(), strict=False)
-        )
-        return list(dict.fromkeys(located))
+        found: list[str] = []
+        for drawn in self.drawn(steps)[0]:
+            each = self.members[drawn.number]
+            found += each.batches.files_of(drawn.ids, drawn.passes) if each.batches.catalog else [each.name]
+        return list(dict.fromkeys(found))
 
     @property
     def shuffled(self) -> bool:

@@ -22,7 +22,6 @@ from raydata_loaders.kinds.tokens.reader import TokenReader
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
 from raydata_loaders.plan.packing import PACKINGS, TABLES_VERSION, Pieces, Rows
-from raydata_loaders.plan.ranks import Steps
 from raydata_loaders.plan.sketch import FLOATS
 
 _CHUNK = 1 << 21
@@ -178,9 +177,8 @@ class Packed(ReadAtOnce):
             **self.reader.options(),
         }
 
-    def files(self, steps: Steps) -> Sequence[str]:
-        ids, sizes = self.planned(steps)
-        numbers = np.unique(self.catalog.index.find(self.pieces(ids, steps.epochs.repeat(sizes)).documents)[0])
+    def files_of(self, ids: np.ndarray, epochs: np.ndarray) -> Sequence[str]:
+        numbers = np.unique(self.catalog.index.find(self.pieces(ids, epochs).documents)[0])
         return [self.catalog.shown(number) for number in numbers.tolist()]
 
     def _with(self, selection: Selection, options: Options) -> Packed:

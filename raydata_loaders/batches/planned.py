@@ -81,8 +81,8 @@ class Planned(Batches):
     def block(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Block:
         """Batches of `sizes` rows, end to end. `epochs` and `valid` have an entry for each of `ids`."""
 
-    def planned(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of `steps` end to end, and the size of each batch. The steps' epochs ascend."""
+    def _places(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
+        """The plan's places in `steps` end to end, and the size of each batch. The steps' epochs ascend."""
         epochs = self.options.drawn_epochs(steps.epochs)
         planned = [
             self.plan.batches(int(epochs[at[0]]), steps.ks[at], int(steps.offsets[at[0]]))
@@ -90,22 +90,29 @@ class Planned(Batches):
         ]
         places, sizes = map(np.concatenate, zip(*planned, strict=True))
         taken, sizes = steps.taken(sizes)
-        return self.ids_at(places[taken]), sizes
+        return places[taken], sizes
+
+    def planned(self, steps: Steps) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ids of `steps` end to end, the pass of each, and the size of each batch."""
+        places, sizes = self._places(steps)
+        return *self.drawn(places, np.repeat(self.options.drawn_epochs(steps.epochs), sizes)), sizes
 
     def count_rows(self, steps: Steps) -> np.ndarray:
-        return self.planned(steps)[1]
+        return self._places(steps)[1]
 
     def make(self, steps: Steps) -> Block:
         if self.catalog:
             check_indexes([self.catalog])
-        ids, sizes = self.planned(steps)
-        epochs = np.repeat(self.options.drawn_epochs(steps.epochs), sizes)
-        return self.block(ids, epochs, sizes, np.repeat(~steps.filler, sizes))
+        ids, passes, sizes = self.planned(steps)
+        return self.block(ids, passes, sizes, np.repeat(~steps.filler, sizes))
 
-    def empty_block(self, ids: np.ndarray, sizes: np.ndarray, valid: np.ndarray, bad: BadRows) -> Block:
-        """One that has only its account of the `bad` rows, whose `valid` this clears."""
+    def empty_block(
+        self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray, bad: BadRows
+    ) -> Block:
+        """One that has only its passes and its account of the `bad` rows, whose `valid` this clears."""
         enforce_budget([bad[row] for row in sorted(bad)], self.options.on_error, None)
-        block, edges = Block([], np.zeros(len(sizes), np.int64), np.zeros((len(sizes), 2), np.int64)), bounds(sizes)
+        block = Block([], np.zeros(len(sizes), np.int64), np.zeros((len(sizes), 2), np.int64), passes=epochs)
+        edges = bounds(sizes)
         for row, skipped in sorted(bad.items()):
             valid[row] = False
             block.bad.setdefault(int(np.searchsorted(edges, row, side="right")) - 1, {})[int(ids[row])] = skipped
@@ -122,8 +129,16 @@ class Planned(Batches):
         return self.ids_at(places), epochs
 
     def rows_of(self, steps: Steps) -> DrawnRows:
-        ids, sizes = self.planned(steps)
-        return DrawnRows(np.zeros_like(ids), ids, np.repeat(self.options.drawn_epochs(steps.epochs), sizes))
+        ids, passes, _ = self.planned(steps)
+        return DrawnRows(np.zeros_like(ids), ids, passes)
+
+    @abc.abstractmethod
+    def files_of(self, ids: np.ndarray, epochs: np.ndarray) -> Sequence[str]:
+        """Where those samples lie. It reads none, since one of them may have crashed a worker."""
+
+    def files(self, steps: Steps) -> Sequence[str]:
+        ids, passes, _ = self.planned(steps)
+        return self.files_of(ids, passes)
 
     def pass_between(self, first: Position, last: Position, dataset: int) -> int | None:
         low, high = self.options.drawn_epochs(np.array([first.epoch, last.epoch])).tolist()
@@ -167,7 +182,7 @@ class ReadAtOnce(Planned):
 
     def block(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Block:
         read = self.read(ids, epochs, sizes, valid)
-        block = self.empty_block(ids, sizes, valid, read.bad)
+        block = self.empty_block(ids, epochs, sizes, valid, read.bad)
         block.padding[:, 0], block.padding[:, 1] = read.real, read.padded
         read.blank(sizes)
         for name, fill in self._other_padding().items():

@@ -86,7 +86,7 @@ class RowBatches(Indexed):
     def block(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Block:
         request = Request(ids, epochs, sizes, self.options.seed, Gatherer(self.catalog))
         rows, bad = rows_of(self.reader, request, self.options)
-        block = self.empty_block(ids, sizes, valid, bad)
+        block = self.empty_block(ids, epochs, sizes, valid, bad)
         return block.with_drafts([BatchDraft(named(rows, self.options.narrow), Marks(ids, valid, epochs, {}), sizes)])
 
     def bucketed(self, key: str, batch_size: int) -> RowBatches | None:

@@ -13,7 +13,9 @@ import pytest
 import torch
 
 import raydata_loaders as rl
+from raydata_loaders.loader import maker_of
 from raydata_loaders.plan.mixing import Interleaving
+from raydata_loaders.plan.ranks import Steps
 from tests import inputs
 from tests.streams import assert_same, assert_stream, real, run_ranks, same
 from tests.test_stored import V2
@@ -268,3 +270,20 @@ def test_a_stored_state_of_a_changed_mixture_resumes_at_the_same_rows(case):
     assert [[batch["dataset"].tolist(), batch["id"].tolist()] for batch in itertools.islice(mixed, 12)] == stored[
         "next"
     ]
+
+
+def test_the_files_of_a_failing_task_are_named_without_reading_a_sample(tmp_path):
+    class Crashing(list):
+        def __getitem__(self, at):
+            assert not armed
+            return super().__getitem__(at)
+
+    armed = False
+    items = rl.dataset_loader(Crashing({"label": at % 2} for at in range(8)), 4, shuffle=False, engine="inline")
+    path = inputs.write(tmp_path / "a.jsonl", '{"text": "abc"}\n' * 20)
+    by_class = items.resample("label")
+    mixed = rl.mix({"items": items, "text": rl.token_loader(path, 8, 4, engine="inline")}, {"items": 1, "text": 1})
+    armed = True
+    steps = Steps.of_batches(np.zeros(2, np.int64), np.arange(2), np.zeros(2, np.int64))
+    assert sorted(maker_of(by_class).batches.files(steps)) == [f"dataset[{at}]" for at in range(8)]
+    assert maker_of(mixed).batches.files(steps) == ["items", str(path)]
