@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,33 +10,28 @@ import numpy as np
 
 from raydata_loaders.arrays import bounds
 from raydata_loaders.batches.base import Batches
-from raydata_loaders.batches.planned import ReadAtOnce
+from raydata_loaders.batches.planned import Scanned
 from raydata_loaders.batches.runs import LISTED_ORDER, Runs, batching_name, stored_buckets
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError, Skipped, some
-from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.protocols import GivingBatches
-from raydata_loaders.index.reader import Read, Reader, Request
+from raydata_loaders.index.reader import Read, Request
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
-from raydata_loaders.plan.batching import Batching, Budget, ByFile, ByLength
+from raydata_loaders.plan.batching import Batching, Budget, ByFile, Sorting
 from raydata_loaders.plan.sketch import FLOATS
 from raydata_loaders.transforms.padding import LABEL_PADDING
 
 _REQUEST_BYTES = 1 << 20  # From about here on, a request's bytes cost more than its latency.
 
 
-class Indexed(ReadAtOnce):
-    reader: Reader
-    catalog: Catalog
-    selection: Selection
-
+class Indexed(Scanned):
     def __init__(self, selection: Selection, options: Options) -> None:
         self.selection, self.reader, self.catalog = selection, selection.reader, selection.reader.catalog
         self.batching_name = batching_name(self.reader, options.bucket_ties)
         runs = Runs.of(self.catalog, options, self.batching_name)
-        buckets, self._stored_members = (
+        buckets, self._order = (
             stored_buckets(selection) if runs.as_stored else selection.buckets(runs.length > 1, options.bucket_ties)
         )
         rows = self.reader.batching.rows(buckets, options.batch_size)
@@ -48,12 +42,7 @@ class Indexed(ReadAtOnce):
         self.rows = options.batch_size if buckets.rows is None else None
         self.num_files = self.catalog.about.used_files
         self.derived = ("data", "contents", FLOATS, LISTED_ORDER, "samples", *self.reader.derived)
-        # Runs are of rows that lie side by side, which in a pre-shuffled store are not consecutive ids.
-        self._layout = self.catalog.layout if runs.length > 1 else None
-
-    @functools.cached_property
-    def _members(self) -> np.ndarray | None:
-        return None if self._stored_members is None else self._stored_members.open()["ids"]
+        self._by_slot = runs.length > 1 and self.catalog.layout is not None
 
     def _padding_as_read(self) -> dict[str, float | None]:
         return self.reader.padding()
@@ -63,42 +52,27 @@ class Indexed(ReadAtOnce):
         return labels | super()._other_padding()
 
     def ids_at(self, places: np.ndarray) -> np.ndarray:
-        chosen = places if self._members is None else self._members[places]
-        return chosen if self._layout is None else self._layout.ids(chosen)
+        return self._ids(places)
 
     def read(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Read:
         assert isinstance(self.reader, GivingBatches)
         return self.reader.read(Request(ids, epochs, sizes, self.options.seed, Gatherer(self.catalog)))
 
-    def fingerprint(self) -> dict[str, Any]:
-        about, by_length = self.catalog.about, isinstance(self.reader.batching, ByLength | Budget)
-        return {
-            "recipe": about.recipe,
-            "data": about.data,
-            "contents": about.contents,
-            **self.catalog.floats(),
-            **self.selection.fingerprint(),
-            **self.plan_fingerprint(),
-            **self.runs.fingerprint(self.catalog, self._layout is not None),
-            **({"bucket_ties": "random"} if by_length and self.options.bucket_ties == "random" else {}),
-            **self.reader.options(),
-        }
-
-    def files_of(self, ids: np.ndarray, epochs: np.ndarray) -> Sequence[str]:
-        numbers = np.unique(self.catalog.index.find(ids)[0])
-        return [self.catalog.shown(number) for number in numbers.tolist()]
+    def _batching_fingerprint(self) -> dict[str, Any]:
+        by_length = isinstance(self.reader.batching, Sorting)
+        return {"bucket_ties": "random"} if by_length and self.options.bucket_ties == "random" else {}
 
     def with_options(self, options: Options) -> Indexed:
         return type(self)(self.selection, options)
 
     def as_saved(self, saved: Mapping[str, Any]) -> Batches:
         if (reader := self.reader.as_saved(saved)) is not self.reader:
-            return type(self)(replace(self.selection, reader=reader), self.options).as_saved(saved)
+            return self.with_selection(replace(self.selection, reader=reader)).as_saved(saved)
         return super().as_saved(saved)
 
     def without_augmentation(self) -> Indexed:
         reader = self.reader.without_augmentation()
-        return self if reader is self.reader else type(self)(replace(self.selection, reader=reader), self.options)
+        return self if reader is self.reader else self.with_selection(replace(self.selection, reader=reader))
 
     def with_selection(self, selection: Selection) -> Indexed:
         return type(self)(selection, self.options)
@@ -108,18 +82,12 @@ class Indexed(ReadAtOnce):
             raise LoaderError(f"There is no sample {sample:,}: ids end at {self.catalog.index.num_samples - 1:,}.")
         return self.reader.locate(sample)
 
-    def summary(self, epoch: int, world_size: int) -> dict[str, Any]:
-        files, dropped = self.catalog.index.num_files, self.dropped(epoch, world_size)
-        return {"files": files, "dropped": dropped, "counts": self.reader.counts(), "access": self.catalog.access}
-
     def helpful_run(self) -> int | None:
         fixed = len(self.plan.sizes) == 1 or isinstance(self.reader.batching, ByFile)
         fixed &= "listed" not in (self.catalog.about.shuffle or {})
         if not (fixed and self.options.shuffle and (row_bytes := self.catalog.stored_row_bytes)):
             return None
-        rows, wanted = self.options.batch_size or 1, _REQUEST_BYTES // row_bytes
-        run = max(run for run in range(1, max(1, min(rows, wanted)) + 1) if rows % run == 0)
-        return run if run >= 4 * self.runs.length else None
+        return self._run_up_to(_REQUEST_BYTES // row_bytes)
 
     def skipped(self) -> Sequence[Skipped]:
         return self.catalog.index.skipped

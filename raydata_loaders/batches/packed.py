@@ -10,12 +10,11 @@ import numpy as np
 
 from raydata_loaders.arrays import NO_LABEL, bounds
 from raydata_loaders.batches import packed_rows
-from raydata_loaders.batches.planned import ReadAtOnce
+from raydata_loaders.batches.planned import Scanned
 from raydata_loaders.batches.runs import LISTED_ORDER, Runs, StoredPacking
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError, Skipped, enforce_budget
 from raydata_loaders.index.array_file import Chunked
-from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.reader import Read
 from raydata_loaders.kinds.tokens.reader import TokenReader
@@ -61,10 +60,8 @@ class _Skipped(Sequence[Skipped]):
         )
 
 
-class Packed(ReadAtOnce):
+class Packed(Scanned):
     reader: TokenReader
-    catalog: Catalog
-    selection: Selection
     derived = ("data", "contents", FLOATS, LISTED_ORDER, "samples", "tokens")
 
     def __init__(self, selection: Selection, seq_len: int, packing: str, flatten: bool, options: Options) -> None:
@@ -82,11 +79,10 @@ class Packed(ReadAtOnce):
         runs = Runs.of(self.catalog, options, self.batching_name)
         self._stored = StoredPacking.of(selection, seq_len) if runs.as_stored else None
         runs = Runs.of(self.catalog, options, None) if runs.as_stored and not self._stored else runs
-        # Runs are of rows that lie side by side, and a pre-shuffled store has its documents in another order.
-        self._stored_order = packing != "best_fit" and runs.length > 1 and self.catalog.layout is not None
-        self._order = selection.buckets(self._stored_order, "order")[1]
+        self._by_slot = packing != "best_fit" and runs.length > 1 and self.catalog.layout is not None
+        self._order = selection.buckets(self._by_slot, "order")[1]
         self._packer = PACKINGS[packing](seq_len)
-        key = [repr(self._packer), self._stored_order and self.catalog.about.shuffle, TABLES_VERSION]
+        key = [repr(self._packer), self._by_slot and self.catalog.about.shuffle, TABLES_VERSION]
         self._tables = None if self._stored else selection.cached("packing", key, self._pack, portable=True)
         self.options = options
         enforce_budget(self.skipped(), options.on_error, options.max_errors)
@@ -96,15 +92,6 @@ class Packed(ReadAtOnce):
         self.rows = self.batch_size = options.batch_size
         super().__init__(options, np.array([self.totals.rows]), np.array([options.batch_size]), runs=runs)
         self.num_files = self.catalog.about.used_files
-
-    @functools.cached_property
-    def _members(self) -> np.ndarray | None:
-        return None if self._order is None else self._order.open()["ids"]
-
-    def _ids(self, documents: np.ndarray) -> np.ndarray:
-        """The ids of the documents that the packing knows by these numbers."""
-        chosen = documents if self._members is None else self._members[documents]
-        return self.catalog.layout.ids(chosen) if self._stored_order and self.catalog.layout else chosen
 
     def documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The ids and lengths of all, a chunk at a time."""
@@ -159,36 +146,23 @@ class Packed(ReadAtOnce):
         fill, rows = functools.partial(self.reader.tokens, gather, pieces), len(pieces.counts)
         return self.row_form(fill, pieces.counts, pieces.lengths, self.seq_len, np.array([rows]), np.ones(rows, bool))
 
-    def fingerprint(self) -> dict[str, Any]:
-        about = self.catalog.about
+    def _batching_fingerprint(self) -> dict[str, Any]:
         return {
-            "recipe": about.recipe,
-            "data": about.data,
-            "contents": about.contents,
-            **self.catalog.floats(),
-            **self.selection.fingerprint(),
-            **self.plan_fingerprint(),
-            **self.runs.fingerprint(self.catalog, self._stored_order),
             "tokens": self.totals.tokens,
             "seq_len": self.seq_len,
             "packing": self.packing,
             "flatten": not self.by_row,
             **({"bucket_ties": "random"} if self.varies and self.options.bucket_ties == "random" else {}),
-            **self.reader.options(),
         }
 
     def files_of(self, ids: np.ndarray, epochs: np.ndarray) -> Sequence[str]:
-        numbers = np.unique(self.catalog.index.find(self.pieces(ids, epochs).documents)[0])
-        return [self.catalog.shown(number) for number in numbers.tolist()]
-
-    def _with(self, selection: Selection, options: Options) -> Packed:
-        return Packed(selection, self.seq_len, self.packing, not self.by_row, options)
+        return super().files_of(self.pieces(ids, epochs).documents, epochs)
 
     def with_options(self, options: Options) -> Packed:
-        return self._with(self.selection, options)
+        return Packed(self.selection, self.seq_len, self.packing, not self.by_row, options)
 
     def with_selection(self, selection: Selection) -> Packed:
-        return self._with(selection, self.options)
+        return Packed(selection, self.seq_len, self.packing, not self.by_row, self.options)
 
     @property
     def varies(self) -> bool:
@@ -207,15 +181,10 @@ class Packed(ReadAtOnce):
         }
 
     def summary(self, epoch: int, world_size: int) -> dict[str, Any]:
-        totals = self.totals
-        return {
-            "files": self.catalog.index.num_files,
-            "documents": totals.documents,
-            "tokens": totals.tokens,
-            "dropped": self.dropped(epoch, world_size),
-            "counts": self.reader.counts() | ({"cut_documents": totals.cut} if totals.cut else {}),
-            "access": self.catalog.access,
-        }
+        summary = super().summary(epoch, world_size)
+        if self.totals.cut:
+            summary["counts"] = summary["counts"] | {"cut_documents": self.totals.cut}
+        return summary | {"documents": self.totals.documents, "tokens": self.totals.tokens}
 
     @property
     def _mostly_in_order(self) -> bool:
@@ -224,9 +193,7 @@ class Packed(ReadAtOnce):
     def helpful_run(self) -> int | None:
         if self.catalog.access == "local" or not (self.options.shuffle and self._mostly_in_order):
             return None
-        rows = self.options.batch_size or 1
-        run = max(run for run in range(1, max(1, min(rows, _REQUEST_TOKENS // self.seq_len)) + 1) if rows % run == 0)
-        return run if run >= 4 * self.runs.length else None
+        return self._run_up_to(_REQUEST_TOKENS // self.seq_len)
 
     def skipped(self) -> Sequence[Skipped]:
         return _Skipped(self.reader, self.too_long(), self.seq_len)

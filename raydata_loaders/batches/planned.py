@@ -14,10 +14,11 @@ from raydata_loaders.arrays import Column, bounds, groups
 from raydata_loaders.batches.base import Batches, DrawnRows
 from raydata_loaders.batches.blocks import Block, Stack
 from raydata_loaders.batches.runs import Runs
-from raydata_loaders.batches.selection import Choosable
+from raydata_loaders.batches.selection import Choosable, Selection
 from raydata_loaders.errors import LoaderError, enforce_budget
+from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.catalog import Catalog, check_indexes
-from raydata_loaders.index.reader import BadRows, Read
+from raydata_loaders.index.reader import BadRows, Read, Reader
 from raydata_loaders.options import Options
 from raydata_loaders.plan.batches import Plan
 from raydata_loaders.plan.ranks import Position, Steps
@@ -30,7 +31,6 @@ class Planned(Batches):
     by_row = True  # Whether every key has an entry for each row, so that a mixture can put rows together.
     catalog: Catalog | None = None
     selection: Choosable
-    batching_name = ""  # How it forms batches, as the manifest of a store that is laid out for it says.
 
     def __init__(
         self, options: Options, sizes: np.ndarray, rows: np.ndarray, sync: int = 1, runs: Runs | None = None
@@ -158,23 +158,25 @@ class Planned(Batches):
         padding = {"pad_values": ", ".join(sorted(changed))} if changed else {}
         return {"samples": self.num_samples, **self.options.fingerprint(), "shuffle_run": self.runs.length, **padding}
 
-    def as_saved(self, saved: Mapping[str, Any]) -> Batches:
-        """Where a store has the say on `shuffle_run`, a run goes on with the one that it has had."""
-        run, options = saved.get("shuffle_run"), self.options
-        laid_out = self.catalog is not None and "run" in (self.catalog.about.shuffle or {})
-        by_default = laid_out and options.shuffle and options.shuffle_run is None
-        if by_default and saved.get("shuffle") and type(run) is int and run > 0 and run != self.runs.length:
-            return self.with_options(replace(options, shuffle_run=run)).as_saved(saved)
-        return super().as_saved(saved)
 
-    def gains_by_layout(self) -> bool:
-        if self.catalog is None or not self.options.shuffle or self.options.shuffle_run:
-            return False
-        return (self.catalog.about.shuffle or {}).get("batching") != self.batching_name
+class Scanned(Planned):
+    """The batches of a reader. They have the same keys, so those of a block are read in one call."""
 
+    reader: Reader
+    catalog: Catalog
+    selection: Selection
+    batching_name: str  # How it forms batches, as the manifest of a store that is laid out for it says.
+    _order: Arrays | None  # as `Selection.buckets` gives it
+    _by_slot: bool  # Runs are of rows that lie side by side, which in a pre-shuffled store are not consecutive ids.
 
-class ReadAtOnce(Planned):
-    """All its batches have the same keys, so those of a block are read in one call."""
+    @functools.cached_property
+    def _members(self) -> np.ndarray | None:
+        return None if self._order is None else self._order.open()["ids"]
+
+    def _ids(self, places: np.ndarray) -> np.ndarray:
+        """Of the samples or documents at these places of its order."""
+        chosen = places if self._members is None else self._members[places]
+        return self.catalog.layout.ids(chosen) if self._by_slot and self.catalog.layout else chosen
 
     @abc.abstractmethod
     def read(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Read:
@@ -190,3 +192,48 @@ class ReadAtOnce(Planned):
         columns = {**read.columns, "id": Column.of(ids), "valid": Column.of(valid)}
         block.stacks = [Stack(columns, sizes, read.flat_lengths)]
         return block
+
+    def files_of(self, ids: np.ndarray, epochs: np.ndarray) -> Sequence[str]:
+        numbers = np.unique(self.catalog.index.find(ids)[0])
+        return [self.catalog.shown(number) for number in numbers.tolist()]
+
+    def fingerprint(self) -> dict[str, Any]:
+        about = self.catalog.about
+        return {
+            "recipe": about.recipe,
+            "data": about.data,
+            "contents": about.contents,
+            **self.catalog.floats(),
+            **self.selection.fingerprint(),
+            **self.plan_fingerprint(),
+            **self.runs.fingerprint(self.catalog, self._by_slot),
+            **self._batching_fingerprint(),
+            **self.reader.options(),
+        }
+
+    @abc.abstractmethod
+    def _batching_fingerprint(self) -> dict[str, Any]:
+        """What decides which samples share a batch or a row."""
+
+    def as_saved(self, saved: Mapping[str, Any]) -> Batches:
+        """Where a store has the say on `shuffle_run`, a run goes on with the one that it has had."""
+        run, options = saved.get("shuffle_run"), self.options
+        by_default = "run" in (self.catalog.about.shuffle or {}) and options.shuffle and options.shuffle_run is None
+        if by_default and saved.get("shuffle") and type(run) is int and run > 0 and run != self.runs.length:
+            return self.with_options(replace(options, shuffle_run=run)).as_saved(saved)
+        return super().as_saved(saved)
+
+    def summary(self, epoch: int, world_size: int) -> dict[str, Any]:
+        files, dropped = self.catalog.index.num_files, self.dropped(epoch, world_size)
+        return {"files": files, "dropped": dropped, "counts": self.reader.counts(), "access": self.catalog.access}
+
+    def _run_up_to(self, most: int) -> int | None:
+        """The longest run of at `most` rows that divides a batch, if it is far longer than the present one."""
+        rows = self.options.batch_size or 1
+        run = max(run for run in range(1, max(1, min(rows, most)) + 1) if rows % run == 0)
+        return run if run >= 4 * self.runs.length else None
+
+    def gains_by_layout(self) -> bool:
+        if not self.options.shuffle or self.options.shuffle_run:
+            return False
+        return (self.catalog.about.shuffle or {}).get("batching") != self.batching_name
