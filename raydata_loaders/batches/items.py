@@ -23,7 +23,8 @@ from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.reader import BadRows
 from raydata_loaders.options import Options
 from raydata_loaders.plan import split
-from raydata_loaders.plan.batching import Batching, Budget
+from raydata_loaders.plan.batching import Batching, Budget, InParts
+from raydata_loaders.plan.buckets import Buckets
 from raydata_loaders.transforms.draws import hashes, key
 
 _STAND_IN_TRIES = 100
@@ -55,15 +56,16 @@ class Items:
     def __len__(self) -> int:
         return self.count if self.ids is None else len(self.ids)
 
-    def lengths(self, key: str | None) -> np.ndarray:
-        assert self.item_lengths is not None
-        return self.item_lengths if self.ids is None else self.item_lengths[self.ids]
-
-    def per_file(self) -> np.ndarray:
-        return np.array([len(self)])
-
-    def shown(self, number: int) -> str:
-        return f"dataset[{number if self.ids is None else self.ids[number]}]"
+    def buckets(self, ties: str) -> Buckets:
+        """Their `order` has the ids."""
+        lengths = self.item_lengths
+        if self.max_tokens is None or lengths is None:
+            return Buckets(self.ids, np.array([len(self)]), None)
+        ids = self._all()
+        samples = InParts(
+            len(ids), lambda part, _: lengths[ids[part]], ids.__getitem__, lambda at: f"dataset[{ids[at]}]"
+        )
+        return Budget(self.max_tokens, "max_tokens", ties=ties).divide_in_parts(samples).whole()
 
     @property
     def id_limit(self) -> int:
@@ -117,13 +119,10 @@ class ItemBatches(Planned):
 
     def __init__(self, items: Items, options: Options) -> None:
         self.selection = self.items = items
-        budget = items.max_tokens
-        batching = Batching() if budget is None else Budget(budget, "max_tokens", ties=options.bucket_ties)
-        buckets = batching.divide(items)
-        super().__init__(options, buckets.sizes, batching.rows(buckets, options.batch_size))
-        order = buckets.order
-        self._members = items.ids if order is None else order if items.ids is None else items.ids[order]
-        self.rows = self.batch_size = options.batch_size if budget is None else None
+        buckets = items.buckets(options.bucket_ties)
+        super().__init__(options, buckets.sizes, Batching().rows(buckets, options.batch_size))
+        self._members = buckets.order
+        self.rows = self.batch_size = options.batch_size if items.max_tokens is None else None
 
     @functools.cached_property
     def _generators(self) -> list[Any]:

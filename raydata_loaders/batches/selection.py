@@ -20,7 +20,7 @@ from raydata_loaders.index.metadata import Lookup, SampleColumn, texts
 from raydata_loaders.index.narrow_ids import NarrowIds
 from raydata_loaders.index.reader import Reader
 from raydata_loaders.plan import split
-from raydata_loaders.plan.batching import InParts, Sorting
+from raydata_loaders.plan.batching import ByFile, InParts, Sorting
 from raydata_loaders.plan.buckets import Buckets, sort_each
 from raydata_loaders.plan.sorting import parts
 
@@ -119,9 +119,6 @@ class Selection:
     def narrowed(self, kept: Arrays, note: dict[str, Any]) -> Selection:
         return replace(self, subset=NarrowIds.of(kept), choices=(*self.choices, note))
 
-    def lengths(self, key: str | None) -> np.ndarray:
-        return self.reader.lengths(self.ids(), key)
-
     def per_file(self) -> np.ndarray:
         ids, starts = self.ids(), self.reader.catalog.index.starts
         return np.diff(starts if ids is None else np.searchsorted(ids, starts))
@@ -137,6 +134,11 @@ class Selection:
         portable = portable and (self.subset is None or self.subset.key is not None)
         return self.reader.catalog.derived(what, [subset, self.reader.options(), key], build, portable)
 
+    def _unsorted_sizes(self) -> np.ndarray:
+        """Of the buckets, if those do not go by length."""
+        sizes = self.per_file() if isinstance(self.reader.batching, ByFile) else np.array([len(self)])
+        return sizes[sizes > 0]
+
     def buckets(self, runs: bool, ties: str) -> tuple[Buckets, Arrays | None]:
         """The buckets, and as `ids` their members end to end, unless those are all ids in order.
 
@@ -144,7 +146,7 @@ class Selection:
         """
         batching, catalog = replace(self.reader.batching, ties=ties), self.reader.catalog
         if not isinstance(batching, Sorting) and (self.subset is None or not runs or catalog.layout is None):
-            return batching.divide(self), self.subset
+            return Buckets(None, self._unsorted_sizes(), None), self.subset
 
         def ids(part: slice) -> np.ndarray:
             return np.arange(part.start, part.stop) if (own := self.ids()) is None else own[part]
@@ -157,7 +159,7 @@ class Selection:
                 samples = InParts(len(self), lambda part, key: self.reader.lengths(ids(part), key), members, self.shown)
                 order, sizes, rows = batching.divide_in_parts(samples)
             else:
-                order, sizes, rows = lambda: map(members, parts(len(self))), batching.divide(self).sizes, None
+                order, sizes, rows = lambda: map(members, parts(len(self))), self._unsorted_sizes(), None
             limit = catalog.index.num_samples
             listed = Chunked("int64", (len(self),), lambda: sort_each(order(), sizes, limit) if runs else order())
             return {"ids": listed, "sizes": sizes, **({} if rows is None else {"rows": rows})}

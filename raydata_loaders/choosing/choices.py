@@ -97,7 +97,7 @@ def split(batches: Batches, sizes: Sequence[float], by: str | None, seed: int, s
     samples = source.selection
     if isinstance(source, Packed) and len(samples) == 1 and isinstance(sizes, Sequence) and len(sizes) > 1:
         way_out = "Mark its documents with eos=" if source.reader.meta.token_files else "Divide it into files or rows"
-        raise LoaderError(f"{samples.shown(0)}: a split divides documents, and there is only one. {way_out}.")
+        raise LoaderError(f"{source.selection.shown(0)}: a split divides documents, and there is only one. {way_out}.")
     groupings = samples.reader.groupings if isinstance(samples, Selection) else ()
     how: By = by if by is None or by in groupings else by_column(metadata_of(batches), by)
     return [_over(batches, part) for part in samples.split(sizes, how, seed, stable)]

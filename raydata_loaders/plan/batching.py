@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import abc
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,23 +15,12 @@ from raydata_loaders.plan.sorting import Columns, Sorted, parts
 from raydata_loaders.transforms.draws import hashes, key
 
 
-class Samples(Protocol):
-    """The samples to divide, in the order of their ids."""
-
-    def __len__(self) -> int: ...
-
-    def lengths(self, key: str | None) -> np.ndarray:
-        """Each sample's length in the column `key`, or its longest for None."""
-
-    def per_file(self) -> np.ndarray:
-        """How many come from each file."""
-
-    def shown(self, number: int) -> str:
-        """Where one lies, for a message."""
-
-
 class InParts(NamedTuple):
-    """As `Samples`, for a slice of them at a time. `members` gives what stands for each in the buckets."""
+    """The samples to divide, in the order of their ids and a slice at a time.
+
+    `lengths` are those in a column, or the longest for None. `members` gives what stands for each in the buckets,
+    and `shown` where one lies, for a message.
+    """
 
     total: int
     lengths: Callable[[slice, str | None], np.ndarray]
@@ -47,9 +35,6 @@ class Batching:
     sync: int = 1
     ties: str = "order"
 
-    def divide(self, samples: Samples) -> Buckets:
-        return Buckets(None, np.array([len(samples)]), None)
-
     def rows(self, buckets: Buckets, batch_size: int | None) -> np.ndarray:
         """The samples in a batch of each bucket."""
         if buckets.rows is not None:
@@ -63,10 +48,6 @@ class Batching:
 class ByFile(Batching):
     """A batch never mixes files, and with no `batch_size` it is a whole one."""
 
-    def divide(self, samples: Samples) -> Buckets:
-        sizes = samples.per_file()
-        return Buckets(None, sizes[sizes > 0], None)
-
     def rows(self, buckets: Buckets, batch_size: int | None) -> np.ndarray:
         return buckets.sizes if batch_size is None else super().rows(buckets, batch_size)
 
@@ -76,16 +57,6 @@ class Sorting(Batching, abc.ABC):
 
     @abc.abstractmethod
     def divide_in_parts(self, samples: InParts) -> Divided: ...
-
-    def divide(self, samples: Samples) -> Buckets:
-        lengths = functools.cache(samples.lengths)
-        in_parts = InParts(
-            len(samples),
-            lambda part, key: lengths(key)[part],
-            lambda part: np.arange(part.start, part.stop),
-            samples.shown,
-        )
-        return self.divide_in_parts(in_parts).whole()
 
     def _chunks(self, samples: InParts, keys: Sequence[str | None]) -> Iterator[Columns]:
         for part in parts(samples.total):
