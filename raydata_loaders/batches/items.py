@@ -15,14 +15,13 @@ from raydata_loaders.arrays import bounds
 from raydata_loaders.batches import collating, generators, item_columns
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.planned import Planned
-from raydata_loaders.batches.selection import CHUNK, By, ByColumn, noted
+from raydata_loaders.batches.selection import CHUNK
 from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.location import Location
 from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.reader import BadRows
 from raydata_loaders.options import Options
-from raydata_loaders.plan import split
 from raydata_loaders.plan.batching import Batching, Budget, InParts
 from raydata_loaders.plan.buckets import Buckets
 from raydata_loaders.transforms.draws import hashes, key
@@ -42,7 +41,7 @@ class _Held:
 
 @dataclass(frozen=True)
 class Items:
-    """The `count` items of a `dataset`, or of those the sorted `ids`. `splits` notes each split that led to them."""
+    """The `count` items of a `dataset`, or of those the sorted `ids`."""
 
     dataset: Any
     count: int
@@ -74,42 +73,22 @@ class Items:
     def _all(self) -> np.ndarray:
         return np.arange(self.count) if self.ids is None else self.ids
 
-    def chunks(self) -> Iterator[np.ndarray]:
-        return iter(np.split(self._all(), range(CHUNK, len(self), CHUNK)))
+    def chunks(self, size: int = CHUNK) -> Iterator[np.ndarray]:
+        return iter(np.split(self._all(), range(size, len(self), size)))
 
     def metadata(self) -> dict[str, SampleColumn]:
         lengths = {} if self.item_lengths is None else {"length": SampleColumn(self.item_lengths.__getitem__)}
         return {"id": SampleColumn(np.asarray), **lengths, **item_columns.columns_of(self.dataset)}
 
-    def cached(self, what: str, key: Any, build: Callable[[], Mapping[str, Any]]) -> _Held:
+    def cached(self, what: str, key: Any, build: Callable[[], Mapping[str, Any]], portable: bool = False) -> _Held:
         built = build().items()
         return _Held({name: np.concatenate([*it.chunks()]) if isinstance(it, Chunked) else it for name, it in built})
 
     def narrowed(self, kept: _Held, note: dict[str, Any]) -> Items:
-        return replace(self, ids=kept.open()["ids"].astype(np.int64), choices=(*self.choices, note))
+        return replace(self, ids=kept.open()["ids"], choices=(*self.choices, note))
 
-    def split(self, sizes: Sequence[float], by: By, seed: int, stable: bool) -> list[Items]:
-        """Without `by`, a stable split goes by the index, so it survives items that are added at the end."""
-        ids, note = self._all(), noted(by) if by else {}
-        names = np.concatenate(list(map(by.names, self.chunks()))) if isinstance(by, ByColumn) else None
-        if stable:
-            note |= {"sizes": split.fractions(sizes), "stable": True}
-            names = hashes(key("index"), ids) if names is None else names
-            parts = split.parts_by_name(names, note["sizes"], seed, len(self.splits))
-            chosen = [ids[parts == part] for part in range(len(sizes))]
-        else:
-            groups = np.arange(len(ids)) if names is None else np.unique(names, return_inverse=True)[1]
-            note["counts"] = split.share_out(sizes, int(groups.max()) + 1, f"values of {by}" if by else "samples")
-            chosen = [ids[np.isin(groups, split.members(note["counts"], part, seed))] for part in range(len(sizes))]
-        if not all(map(len, chosen)):
-            raise LoaderError(
-                f"By chance, a stable split into {list(sizes)} leaves a part empty. Pass another seed=, or "
-                "stable=False for exact sizes."
-            )
-        return [
-            replace(self, ids=own, splits=(*self.splits, {**note, "part": part, "seed": seed}))
-            for part, own in enumerate(chosen)
-        ]
+    def part(self, kept: _Held, note: dict[str, Any]) -> Items:
+        return replace(self, ids=kept.open()["ids"], splits=(*self.splits, note))
 
 
 class ItemBatches(Planned):

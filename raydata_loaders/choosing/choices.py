@@ -17,11 +17,11 @@ from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.items import ItemBatches
 from raydata_loaders.batches.mixture import Mixture
 from raydata_loaders.batches.packed import Packed
-from raydata_loaders.batches.selection import By, Selection
+from raydata_loaders.batches.selection import Selection
 from raydata_loaders.choosing.classes import by_column, checked_shares, classes_of
 from raydata_loaders.choosing.expressions import Predicate
 from raydata_loaders.choosing.metadata import Metadata
-from raydata_loaders.choosing.subsets import filtered, selected
+from raydata_loaders.choosing.subsets import filtered, own_unit, selected, split_by_count, split_by_name
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.options import one_of, strings, whole
 
@@ -99,8 +99,9 @@ def split(batches: Batches, sizes: Sequence[float], by: str | None, seed: int, s
         way_out = "Mark its documents with eos=" if source.reader.meta.token_files else "Divide it into files or rows"
         raise LoaderError(f"{source.selection.shown(0)}: a split divides documents, and there is only one. {way_out}.")
     groupings = samples.reader.groupings if isinstance(samples, Selection) else ()
-    how: By = by if by is None or by in groupings else by_column(metadata_of(batches), by)
-    return [_over(batches, part) for part in samples.split(sizes, how, seed, stable)]
+    unit = own_unit(samples, by) if by is None or by in groupings else by_column(metadata_of(batches), by)
+    divide = split_by_name if stable else split_by_count
+    return [_over(batches, part) for part in divide(samples, sizes, unit, seed)]
 
 
 def _drawn(

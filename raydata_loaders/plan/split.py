@@ -42,13 +42,13 @@ def share_out(sizes: Sequence[float], total: int, unit: str) -> list[int]:
 
 
 def members(counts: Sequence[int], part: int, seed: int) -> np.ndarray:
-    """The sorted places, among `sum(counts)`, that fall to `part`."""
+    """`[sum(counts)]` bool: the places that fall to `part`."""
     edges = bounds(list(counts))
     chosen = np.zeros(edges[-1], bool)
     for start in range(edges[part], edges[part + 1], _CHUNK):
         places = np.arange(start, min(start + _CHUNK, edges[part + 1]))
         chosen[permute(places, len(chosen), key(seed, "split"))] = True
-    return np.flatnonzero(chosen)
+    return chosen
 
 
 def fractions(sizes: Sequence[float]) -> list[float]:
