@@ -81,25 +81,3 @@ class Interleaving:
             counts[children[:, 0]], counts[children[:, 1]] = counts[at] - before, before
             at = children.ravel()
         return counts[: self._leaves].astype(np.int64)
-
-
-class Stages:
-    """Interleavings one after another. Stage s begins at `starts[s]`, and the first at 0."""
-
-    def __init__(self, starts: Sequence[int], stages: Sequence[Interleaving]) -> None:
-        self._starts, self._stages = np.array(starts), stages
-        done = [stage.counts(int(length)) for stage, length in zip(stages, np.diff(starts), strict=False)]
-        self._before = np.cumsum([stages[0].counts(0), *done], axis=0)
-
-    def draws(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        datasets, numbers = np.empty((2, len(places)), np.int64)
-        stage = np.searchsorted(self._starts, places, side="right") - 1
-        for number in range(stage.min(), stage.max() + 1):
-            at = stage == number
-            datasets[at], within = self._stages[number].draws(places[at] - self._starts[number])
-            numbers[at] = within + self._before[number][datasets[at]]
-        return datasets, numbers
-
-    def counts(self, places: int) -> np.ndarray:
-        stage = int(np.searchsorted(self._starts, places, side="right")) - 1
-        return self._before[stage] + self._stages[stage].counts(places - int(self._starts[stage]))

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raydata_loaders.arrays import groups
 from raydata_loaders.pickling import WithoutCaches
-from raydata_loaders.plan.mixing import Interleaving, Stages
+from raydata_loaders.plan.mixing import Interleaving
 from raydata_loaders.transforms.draws import key
 
 
@@ -44,13 +45,14 @@ class Origin:
     retired: dict[str, Any] = field(default_factory=dict)
 
 
-class _Era(NamedTuple):
-    """From an origin on: its stages, the first place of each counted from there, and their interleavings."""
+class _Stretch(NamedTuple):
+    """One interleaving, from the place `first` on, which counts through all epochs. `cursors` are the draws by then."""
 
+    first: int
+    stage: Stage
+    dealt: Interleaving
+    cursors: np.ndarray
     origin: Origin
-    stages: list[Stage]
-    starts: list[int]
-    dealt: Stages
 
 
 @dataclass(frozen=True)
@@ -78,53 +80,54 @@ class Timeline(WithoutCaches):
         """In an epoch."""
         return max(1, round(self.epoch_samples * self._density[self.stages[0].weights]))
 
-    def _era(self, origin: Origin) -> _Era:
+    @functools.cached_property
+    def _draws_a_place(self) -> np.ndarray:
+        return np.array([unit.draws for unit in self.units])
+
+    def _cursors(self, stretch: _Stretch, place: int) -> np.ndarray:
+        return stretch.cursors + stretch.dealt.counts(place - stretch.first) * self._draws_a_place
+
+    def _from(self, origin: Origin) -> list[_Stretch]:
+        """A stretch for the stage that holds at `origin`, and for each later one."""
         current = [stage for stage in self.stages if stage.start <= origin.samples][-1]
-        stages, starts = [current._replace(start=origin.samples)], [0]
-        for stage in self.stages:
-            if stage.start > origin.samples:
-                starts.append(starts[-1] + round((stage.start - stages[-1].start) * self._density[stages[-1].weights]))
-                stages.append(stage)
-        dealt = [Interleaving(self._shares(stage), key(self.seed, "mix", stage.start)) for stage in stages]
-        return _Era(origin, stages, starts, Stages(starts, dealt))
+        later = [stage for stage in self.stages if stage.start > origin.samples]
+        first = origin.epoch * self.places + origin.place
+        cursors = np.array([origin.cursors.get(unit.name, 0) for unit in self.units])
+        found: list[_Stretch] = []
+        for stage in (current._replace(start=origin.samples), *later):
+            if found:
+                before = found[-1]
+                first += round((stage.start - before.stage.start) * self._density[before.stage.weights])
+                cursors = self._cursors(before, first)
+            dealt = Interleaving(self._shares(stage), key(self.seed, "mix", stage.start))
+            found.append(_Stretch(first, stage, dealt, cursors, origin))
+        return found
 
     @functools.cached_property
-    def _eras(self) -> list[_Era]:
-        return list(map(self._era, [Origin()] if self.origin == Origin() else [Origin(), self.origin]))
-
-    @functools.cached_property
-    def _cursors(self) -> list[np.ndarray]:
-        """For each era: `[datasets, 2]`, the draws before it and the draws of a place."""
-        return [np.array([(era.origin.cursors.get(u.name, 0), u.draws) for u in self.units]) for era in self._eras]
-
-    def _since(self, origin: Origin, epochs: Any, places: Any) -> Any:
-        return (epochs - origin.epoch) * self.places + places - origin.place
+    def _stretches(self) -> list[_Stretch]:
+        since = self._from(self.origin)
+        earlier = self._from(Origin()) if since[0].first else []
+        return [stretch for stretch in earlier if stretch.first < since[0].first] + since
 
     def draws(self, epochs: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The dataset at each place, and the number of its first draw there."""
+        places = epochs * self.places + places
         datasets, draws = np.empty((2, len(places)), np.int64)
-        left = np.ones(len(places), bool)
-        for era, cursors in zip(self._eras[::-1], self._cursors[::-1], strict=True):
-            since = self._since(era.origin, epochs, places)
-            if (at := left & (since >= 0)).any():
-                datasets[at], numbers = era.dealt.draws(since[at])
-                draws[at] = cursors[datasets[at], 0] + numbers * cursors[datasets[at], 1]
-                left &= ~at
+        for number, at in groups(np.searchsorted([each.first for each in self._stretches], places, side="right") - 1):
+            stretch = self._stretches[number]
+            found, before = stretch.dealt.draws(places[at] - stretch.first)
+            datasets[at] = found
+            draws[at] = stretch.cursors[found] + before * self._draws_a_place[found]
         return datasets, draws
 
     def reached(self, epoch: int, place: int) -> Origin:
         """The origin that a change there would have, but with its `place` in samples."""
-        origin, stages, starts, dealt = [era for era in self._eras if self._since(era.origin, epoch, place) >= 0][-1]
-        since = self._since(origin, epoch, place)
-        stage, first = [found for found in zip(stages, starts, strict=True) if found[1] <= since][-1]
-        cursors = {
-            unit.name: origin.cursors.get(unit.name, 0) + count * unit.draws
-            for unit, count in zip(self.units, dealt.counts(since).tolist(), strict=True)
-        }
-        samples = stage.start + round((since - first) / self._density[stage.weights])
-        return Origin(
-            epoch, place * self.epoch_samples // self.places, samples, origin.cursors | cursors, origin.retired
-        )
+        at = epoch * self.places + place
+        stretch = [each for each in self._stretches if each.first <= at][-1]
+        own = zip((unit.name for unit in self.units), self._cursors(stretch, at).tolist(), strict=True)
+        samples = stretch.stage.start + round((at - stretch.first) / self._density[stretch.stage.weights])
+        cursors = stretch.origin.cursors | dict(own)
+        return Origin(epoch, place * self.epoch_samples // self.places, samples, cursors, stretch.origin.retired)
 
     def in_places(self, reached: Origin) -> Origin:
         """What another mixture `reached`, as an origin of this one. Past this one's epoch, it is the next one's top."""
