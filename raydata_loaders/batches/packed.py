@@ -20,7 +20,7 @@ from raydata_loaders.index.reader import Read
 from raydata_loaders.kinds.tokens.reader import TokenReader
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
-from raydata_loaders.plan.packing import PACKINGS, TABLES_VERSION, Pieces, Rows
+from raydata_loaders.plan.packing import PACKINGS, TABLES_VERSION, Packing, Pieces
 from raydata_loaders.plan.sketch import FLOATS
 
 _CHUNK = 1 << 21
@@ -81,8 +81,8 @@ class Packed(Scanned):
         runs = Runs.of(self.catalog, options, None) if runs.as_stored and not self._stored else runs
         self._by_slot = packing != "best_fit" and runs.length > 1 and self.catalog.layout is not None
         self._order = selection.buckets(self._by_slot, "order")[1]
-        self._packer = PACKINGS[packing](seq_len)
-        key = [repr(self._packer), self._by_slot and self.catalog.about.shuffle, TABLES_VERSION]
+        name = f"{PACKINGS[packing].__name__}(seq_len={seq_len})"  # Stores carry their tables under it.
+        key = [name, self._by_slot and self.catalog.about.shuffle, TABLES_VERSION]
         self._tables = None if self._stored else selection.cached("packing", key, self._pack, portable=True)
         self.options = options
         enforce_budget(self.skipped(), options.on_error, options.max_errors)
@@ -107,13 +107,13 @@ class Packed(Scanned):
             return (lengths * (lengths <= seq_len) if masked else lengths for _, lengths in self.documents())
 
         too_long = [ids[lengths > seq_len] for ids, lengths in self.documents()] if masked else []
-        tables = {name: Chunked(*table) for name, table in self._packer.tables(fitting).items()}
+        tables = {name: Chunked(*table) for name, table in PACKINGS[self.packing].tables(fitting, seq_len).items()}
         return {**tables, "too_long": np.concatenate([np.zeros(0, np.int64), *too_long])}
 
     @functools.cached_property
-    def _rows(self) -> Rows:
+    def _rows(self) -> Packing:
         assert self._tables is not None
-        return self._packer.rows(self._tables.open())
+        return PACKINGS[self.packing](self._tables.open(), self.seq_len)
 
     def too_long(self) -> np.ndarray:
         """The ids of the documents that are never cut, and fit no row."""

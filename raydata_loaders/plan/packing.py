@@ -9,7 +9,6 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -69,12 +68,16 @@ def _edges(sizes: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         yield (edges := edges[-1] + chunk.cumsum())
 
 
-class Rows(abc.ABC):
-    """A packing's rows, from its tables."""
+class Packing(abc.ABC):
+    """Rows of `seq_len` tokens, from the arrays that `tables` has described."""
 
     def __init__(self, tables: Mapping[str, np.ndarray], seq_len: int) -> None:
         self._tables, self._seq_len = tables, seq_len
         self.totals = Totals(*tables["totals"].tolist())
+
+    @staticmethod
+    @abc.abstractmethod
+    def tables(lengths: Lengths, seq_len: int) -> dict[str, Table]: ...
 
     @abc.abstractmethod
     def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None, strided: bool = False) -> Pieces:
@@ -84,39 +87,22 @@ class Rows(abc.ABC):
         """
 
 
-@dataclass(frozen=True)
-class Packing(abc.ABC):
-    """A frozen value, and so its own key in the cache."""
-
-    seq_len: int
-
-    @abc.abstractmethod
-    def tables(self, lengths: Lengths) -> dict[str, Table]: ...
-
-    @abc.abstractmethod
-    def rows(self, tables: Mapping[str, np.ndarray]) -> Rows: ...
-
-
 class Concat(Packing):
     """The documents end to end, cut into rows. Only the last row has padding."""
 
-    def tables(self, lengths: Lengths) -> dict[str, Table]:
+    @staticmethod
+    def tables(lengths: Lengths, seq_len: int) -> dict[str, Table]:
         documents = tokens = cut = 0
         for chunk in lengths():
             edges = tokens + bounds(chunk)
-            cut += int(np.count_nonzero(edges[:-1] % self.seq_len + chunk > self.seq_len))
+            cut += int(np.count_nonzero(edges[:-1] % seq_len + chunk > seq_len))
             documents, tokens = documents + len(chunk), int(edges[-1])
-        rows = -(-tokens // self.seq_len)
+        rows = -(-tokens // seq_len)
         return {
             "totals": _table(np.array(Totals(rows, documents, tokens, cut, rows))),
             "edges": ("int64", (documents + 1,), lambda: _edges(lengths())),
         }
 
-    def rows(self, tables: Mapping[str, np.ndarray]) -> Rows:
-        return _ConcatRows(tables, self.seq_len)
-
-
-class _ConcatRows(Rows):
     def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None, strided: bool = False) -> Pieces:
         starts = rows * self._seq_len
         return overlaps(self._tables["edges"], starts, np.minimum(starts + self._seq_len, self.totals.tokens))
@@ -125,8 +111,8 @@ class _ConcatRows(Rows):
 class Unpacked(Packing):
     """Each document begins a row, and takes as many as it needs. No row has two."""
 
-    def tables(self, lengths: Lengths) -> dict[str, Table]:
-        seq_len = self.seq_len
+    @staticmethod
+    def tables(lengths: Lengths, seq_len: int) -> dict[str, Table]:
         count = documents = tokens = cut = rows = 0
         for chunk in lengths():
             count += len(chunk)
@@ -140,11 +126,6 @@ class Unpacked(Packing):
             "row_starts": ("int64", (count + 1,), lambda: _edges(-(-chunk // seq_len) for chunk in lengths())),
         }
 
-    def rows(self, tables: Mapping[str, np.ndarray]) -> Rows:
-        return _UnpackedRows(tables, self.seq_len)
-
-
-class _UnpackedRows(Rows):
     def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None, strided: bool = False) -> Pieces:
         edges = self._tables["edges"]
         row_starts = self._tables["row_starts"]
@@ -154,6 +135,18 @@ class _UnpackedRows(Rows):
         return Pieces(np.ones_like(rows), documents, skips, np.minimum(left, self._seq_len))
 
 
+def _permutations(sizes: np.ndarray, seed: int | None, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each of `sizes`, a stride with no factor in common with it, and a shift: i goes to stride * i + shift."""
+    if seed is None:
+        return np.ones_like(sizes), np.zeros_like(sizes)
+    draws = (hashes(key(seed, epoch, "packing"), np.arange(2 * len(sizes))) >> np.uint64(1)).astype(np.int64)
+    strides = 1 + draws[::2] % np.minimum(sizes, (1 << 62) // sizes)
+    unfit = np.arange(len(sizes))
+    while len(unfit := unfit[np.gcd(strides[unfit], sizes[unfit]) > 1]):
+        strides[unfit] -= 1
+    return strides, draws[1::2] % sizes
+
+
 class BestFit(Packing):
     """A document gives as many full rows as it can, and a rest. The rests share rows, after the full ones.
 
@@ -161,8 +154,13 @@ class BestFit(Packing):
     through a permutation that is new in each epoch.
     """
 
-    def tables(self, lengths: Lengths) -> dict[str, Table]:
-        seq_len, histogram = self.seq_len, np.zeros(self.seq_len, np.int64)
+    def __init__(self, tables: Mapping[str, np.ndarray], seq_len: int) -> None:
+        super().__init__(tables, seq_len)
+        self._permutations = functools.lru_cache(4)(functools.partial(_permutations, tables["kind_sizes"]))
+
+    @staticmethod
+    def tables(lengths: Lengths, seq_len: int) -> dict[str, Table]:
+        histogram = np.zeros(seq_len, np.int64)
         count = documents = tokens = cut = full = 0
         for chunk in lengths():
             whole, rests = np.divmod(chunk, seq_len)
@@ -171,22 +169,23 @@ class BestFit(Packing):
             tokens, full = tokens + int(chunk.sum()), full + int(whole.sum())
             cut += int(np.count_nonzero(chunk > seq_len))
         histogram[0] = 0
-        small = self._slots(histogram, full)
+        small = BestFit._slots(histogram, full, seq_len)
         small["totals"] = np.array(Totals(int(small["row_starts"][-1]), documents, tokens, cut, full))
         dtype = "uint32" if count <= 1 << 32 else "int64"
         return {
             **{name: _table(values) for name, values in small.items()},
             "full_starts": ("int64", (count + 1,), lambda: _edges(chunk // seq_len for chunk in lengths())),
-            "members": (dtype, (int(histogram.sum()) + 1,), lambda: self._members(lengths, dtype)),
+            "members": (dtype, (int(histogram.sum()) + 1,), lambda: BestFit._members(lengths, seq_len, dtype)),
         }
 
-    def _slots(self, histogram: np.ndarray, full: int) -> dict[str, np.ndarray]:
+    @staticmethod
+    def _slots(histogram: np.ndarray, full: int, seq_len: int) -> dict[str, np.ndarray]:
         """In a template's row r, a slot takes number `first + r * step` of the rests of its kind, which is a length.
 
         The `full` rows are template 0, whose one slot is of the last kind.
         """
-        rows, runs, lengths, repeats = map(np.append, (full, 1, self.seq_len, 1), best_fit(histogram))
-        kinds = np.append(np.flatnonzero(histogram), self.seq_len)
+        rows, runs, lengths, repeats = map(np.append, (full, 1, seq_len, 1), best_fit(histogram))
+        kinds = np.append(np.flatnonzero(histogram), seq_len)
         run_kinds, sizes = kinds.searchsorted(lengths), np.append(histogram[kinds[:-1]], 1)
         order, firsts = np.argsort(run_kinds, kind="stable"), np.empty(len(run_kinds), np.int64)
         firsts[order] = bounds((rows.repeat(runs) * repeats)[order])[:-1] - bounds(sizes)[run_kinds[order]]
@@ -203,40 +202,20 @@ class BestFit(Packing):
             "kind_starts": bounds(sizes),
         }
 
-    def _members(self, lengths: Lengths, dtype: str) -> Iterator[np.ndarray]:
+    @staticmethod
+    def _members(lengths: Lengths, seq_len: int, dtype: str) -> Iterator[np.ndarray]:
         """The documents in the order of their rests' lengths."""
 
         def rests() -> Iterator[Columns]:
             before = 0
             for chunk in lengths():
-                rests = (chunk % self.seq_len).astype(np.min_scalar_type(self.seq_len))
+                rests = (chunk % seq_len).astype(np.min_scalar_type(seq_len))
                 taken = np.flatnonzero(rests)
                 yield rests[taken], (before + taken).astype(dtype)
                 before += len(chunk)
 
         yield from (documents for _, documents in Sorted(rests()))
         yield np.zeros(1, dtype)  # What the slot of full rows points at.
-
-    def rows(self, tables: Mapping[str, np.ndarray]) -> Rows:
-        return _BestFitRows(tables, self.seq_len)
-
-
-def _permutations(sizes: np.ndarray, seed: int | None, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each of `sizes`, a stride with no factor in common with it, and a shift: i goes to stride * i + shift."""
-    if seed is None:
-        return np.ones_like(sizes), np.zeros_like(sizes)
-    draws = (hashes(key(seed, epoch, "packing"), np.arange(2 * len(sizes))) >> np.uint64(1)).astype(np.int64)
-    strides = 1 + draws[::2] % np.minimum(sizes, (1 << 62) // sizes)
-    unfit = np.arange(len(sizes))
-    while len(unfit := unfit[np.gcd(strides[unfit], sizes[unfit]) > 1]):
-        strides[unfit] -= 1
-    return strides, draws[1::2] % sizes
-
-
-class _BestFitRows(Rows):
-    def __init__(self, tables: Mapping[str, np.ndarray], seq_len: int) -> None:
-        super().__init__(tables, seq_len)
-        self._permutations = functools.lru_cache(4)(functools.partial(_permutations, tables["kind_sizes"]))
 
     def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None, strided: bool = False) -> Pieces:
         tables, full_starts = self._tables, self._tables["full_starts"]

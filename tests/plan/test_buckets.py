@@ -83,7 +83,7 @@ def test_the_longest_sample_is_named_if_it_is_over_the_budget(parts):
 
 def test_best_fit_lists_documents_by_the_length_of_their_rest(parts):
     lengths = np.random.default_rng(0).integers(0, 50, 900) * (np.arange(900) // 100 != 3)
-    members = np.concatenate(list(BestFit(16).tables(lambda: np.split(lengths, 9))["members"][2]()))
+    members = np.concatenate(list(BestFit.tables(lambda: np.split(lengths, 9), 16)["members"][2]()))
     assert members[:-1].tolist() == sorted(np.flatnonzero(lengths % 16), key=lambda at: lengths[at] % 16)
 
 
