@@ -127,16 +127,13 @@ class Mixture(Batches):
     def _packed(self) -> list[Packed] | None:
         return packed_mixture.alike(self.members) if self.by_row else None
 
-    def _in_one_go(self, found: Sequence[Drawn], counts: np.ndarray, steps: Steps) -> Block | None:
+    def _in_one_go(self, found: Sequence[Drawn], rows: DrawnRows, counts: np.ndarray, steps: Steps) -> Block | None:
         valid = np.repeat(~steps.filler, counts)
         if not self._packed or not (read := packed_mixture.read(self.members, self._packed, found, counts, valid)):
             return None
-        ids, datasets = np.empty((2, len(valid)), np.int64)
-        for drawn in found:
-            ids[drawn.places], datasets[drawn.places] = drawn.ids, drawn.number
-        columns = {**read.columns, "id": Column.of(ids), "valid": Column.of(valid), "dataset": Column.of(datasets)}
+        own = {"id": Column.of(rows.ids), "valid": Column.of(valid), "dataset": Column.of(rows.datasets)}
         padding = np.column_stack([read.real, read.padded])
-        return Block([Stack(columns, counts)], np.zeros(len(counts), np.int64), padding)
+        return Block([Stack(read.columns | own, counts)], np.zeros(len(counts), np.int64), padding)
 
     def _read(self, drawn: Drawn, steps: Steps) -> Block:
         sizes = np.bincount(drawn.steps)
@@ -147,9 +144,9 @@ class Mixture(Batches):
     def make(self, steps: Steps) -> Block:
         check_indexes([each.batches.catalog for each in self.members if each.batches.catalog])
         found, counts = self.drawn(steps)
-        block = self._in_one_go(found, counts, steps) or self._one_by_one(found, counts, steps)
+        rows = self._in_order(found)
+        block = self._in_one_go(found, rows, counts, steps) or self._one_by_one(found, counts, steps)
         if self._draws_by_pass:
-            rows = self._in_order(found)
             block.passes = rows.passes * self.datasets + rows.datasets
         return block
 

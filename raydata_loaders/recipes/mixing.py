@@ -20,11 +20,7 @@ from raydata_loaders.runtime.calls import runner
 Weights = Mapping[str, float]
 
 
-def _stage(start: Any, weights: Any, names: Sequence[str]) -> Stage:
-    if not isinstance(weights, Mapping):
-        raise TypeError(
-            f"weights must be a dict from name to number, or a list of (from_sample, dict), not {weights!r}"
-        )
+def _stage(start: Any, weights: Mapping[str, Any], names: Sequence[str]) -> Stage:
     if unknown := [name for name in weights if name not in names]:
         raise LoaderError(
             f"mix: there is a weight for {unknown[0]!r}, and the loaders are {some(names)}. Check the name."
@@ -57,8 +53,10 @@ def mix(
     if not all(isinstance(name, str) and isinstance(loader, Loader) for name, loader in loaders.items()):
         raise TypeError("loaders must be a dict from a string to a Loader")
     names = list(loaders)
-    given = [(0, weights)] if not isinstance(weights, list | tuple) else weights
-    if not all(isinstance(stage, list | tuple) and len(stage) == 2 for stage in given):
+    given: Sequence[Any] = [(0, weights)] if not isinstance(weights, list | tuple) else weights
+    if not all(
+        isinstance(stage, list | tuple) and len(stage) == 2 and isinstance(stage[1], Mapping) for stage in given
+    ):
         raise TypeError(
             f"weights must be a dict from name to number, or a list of (from_sample, dict), not {weights!r}"
         )
