@@ -21,7 +21,7 @@ from raydata_loaders.plan.batching import Budget, ByLength
 from raydata_loaders.plan.buckets import Buckets
 from raydata_loaders.plan.layout import PLAIN
 from raydata_loaders.plan.packing import Pieces, Totals
-from raydata_loaders.plan.stored_rows import StoredRows
+from raydata_loaders.plan.stored_rows import stored_pieces
 
 LISTED_ORDER = "listed order"  # in a fingerprint. It follows from the data.
 
@@ -155,10 +155,8 @@ class StoredPacking(WithoutCaches):
         assert layout is not None
         return layout.ids(slots)
 
-    @functools.cached_property
-    def _rows(self) -> StoredRows:
-        reader = self._selection.reader
-        return StoredRows(reader.catalog.index.arrays, self._seq_len, lambda slots: reader.lengths(self._ids(slots)))
+    def _lengths(self, slots: np.ndarray) -> np.ndarray:
+        return self._selection.reader.lengths(self._ids(slots))
 
     @functools.cached_property
     def too_long(self) -> np.ndarray:
@@ -167,10 +165,6 @@ class StoredPacking(WithoutCaches):
         ids = np.sort(self._ids(first + np.arange(self._about["too long"])))
         return ids if self._kept is None else ids[_chosen(self._selection, ids)]
 
-    def _stored_pieces(self, rows: np.ndarray) -> Pieces:
-        pieces = self._rows.pieces(rows)
-        return pieces._replace(documents=self._ids(pieces.documents))
-
     @functools.cached_property
     def _chosen_slots(self) -> np.ndarray:
         """Adjacent rows find theirs in one page, where a search by id would read one for each document."""
@@ -178,14 +172,18 @@ class StoredPacking(WithoutCaches):
         return self._chosen.open()["slots"]
 
     def _chosen_pieces(self, rows: np.ndarray) -> Pieces:
-        counts, slots, skips, lengths = self._rows.pieces(rows)
+        """Of rows as the store numbers them."""
+        arrays = self._selection.reader.catalog.index.arrays
+        counts, slots, skips, lengths = stored_pieces(arrays, rows, self._seq_len, self._lengths)
+        if self._chosen is None:
+            return Pieces(counts, self._ids(slots), skips, lengths)
         kept = self._chosen_slots[slots]
         return Pieces(sum_by_row(kept, counts), self._ids(slots[kept]), skips[kept], lengths[kept])
 
     def pieces(self, rows: np.ndarray) -> Pieces:
         """With the ids of their documents."""
         kept = self._kept_arrays
-        return self._stored_pieces(rows) if kept is None else self._chosen_pieces(kept["rows"][rows])
+        return self._chosen_pieces(rows if kept is None else kept["rows"][rows])
 
     def _without_the_missing(self) -> dict[str, Any]:
         def chunks() -> Iterator[tuple[np.ndarray, Pieces]]:

@@ -32,27 +32,18 @@ def grouped(pieces: Pieces, lengths: np.ndarray, seq_len: int) -> tuple[np.ndarr
     return pieces.documents[last], pieces.skips[last] // seq_len + (sizes > 0), sizes
 
 
-class StoredRows:
-    """`lengths` gives those of the documents in some slots."""
-
-    def __init__(
-        self, arrays: Mapping[str, np.ndarray], seq_len: int, lengths: Callable[[np.ndarray], np.ndarray]
-    ) -> None:
-        self._ends = arrays[ROW_ENDS]
-        self._groups = arrays[GROUPS]
-        self._seq_len = seq_len
-        self._lengths = lengths
-
-    def pieces(self, rows: np.ndarray) -> Pieces:
-        """With slots for documents."""
-        found = self._ends.searchsorted(rows, side="right")
-        sizes = self._groups[found].astype(np.int64)
-        to_end = self._ends[found] - rows
-        shared = (sizes > 0) & (to_end == 1)
-        counts = np.where(shared, sizes, 1)
-        slots = ranges(found - counts + 1, counts)
-        lengths = self._lengths(slots)
-        full_rows = (lengths - 1) // self._seq_len
-        full_rows[bounds(counts)[:-1]] -= np.where(shared, 0, to_end - (sizes > 0))
-        skips = full_rows * self._seq_len
-        return Pieces(counts, slots, skips, np.minimum(lengths - skips, self._seq_len))
+def stored_pieces(
+    arrays: Mapping[str, np.ndarray], rows: np.ndarray, seq_len: int, lengths_of: Callable[[np.ndarray], np.ndarray]
+) -> Pieces:
+    """Those of `rows`, with slots for documents. `lengths_of` gives the lengths of the documents in some slots."""
+    found = arrays[ROW_ENDS].searchsorted(rows, side="right")
+    sizes = arrays[GROUPS][found].astype(np.int64)
+    to_end = arrays[ROW_ENDS][found] - rows
+    shared = (sizes > 0) & (to_end == 1)
+    counts = np.where(shared, sizes, 1)
+    slots = ranges(found - counts + 1, counts)
+    lengths = lengths_of(slots)
+    full_rows = (lengths - 1) // seq_len
+    full_rows[bounds(counts)[:-1]] -= np.where(shared, 0, to_end - (sizes > 0))
+    skips = full_rows * seq_len
+    return Pieces(counts, slots, skips, np.minimum(lengths - skips, seq_len))
