@@ -43,6 +43,7 @@ class Batches(WithoutCaches, abc.ABC):
     rows: int | None = None  # in every full batch, if that is one number
     batch_size: int | None = None  # Set if the same samples can be cut into batches of any other size.
     row_group: int = 1  # So many adjacent rows belong together, and no slice parts them.
+    varies: bool = False  # whether an id stands for other data in each pass
     derived: tuple[str, ...] = ()  # the keys of the fingerprint that change when files are added
 
     @abc.abstractmethod
@@ -87,11 +88,6 @@ class Batches(WithoutCaches, abc.ABC):
     @property
     def shuffled(self) -> bool:
         return self.options.shuffle
-
-    @property
-    def varies(self) -> bool:
-        """Whether an id stands for other data in each pass."""
-        return False
 
     def without_augmentation(self) -> Batches:
         """The same samples, as they are evaluated."""

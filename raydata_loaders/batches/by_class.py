@@ -108,6 +108,7 @@ class ByClass(Planned):
         self.catalog, self.by_row, self.num_files = reading.catalog, reading.by_row, reading.num_files
         self.selection = reading.selection
         self.reader = reading.reader
+        self.varies = reading.varies
         self.derived = (*reading.derived, _CLASSES)
         self._stored_cells = self._sorted()
         self.class_sizes = reading.class_rows if isinstance(reading, PackedClasses) else classes.sizes
@@ -200,10 +201,6 @@ class ByClass(Planned):
         }
 
     # As for each sample once
-
-    @property
-    def varies(self) -> bool:
-        return self.reading.varies
 
     def padding(self) -> dict[str, float | None]:
         return self.reading.padding()

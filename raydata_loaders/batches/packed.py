@@ -89,6 +89,7 @@ class Packed(Scanned):
         self.totals = (self._stored or self._rows).totals
         if not self.totals.rows:
             raise LoaderError(f"Every document is longer than seq_len={seq_len}, as is {self.skipped()[-1]}. Raise it.")
+        self.varies = packing == "best_fit" and options.shuffle and not self._stored
         self.rows = self.batch_size = options.batch_size
         super().__init__(options, np.array([self.totals.rows]), np.array([options.batch_size]), runs=runs)
         self.num_files = self.catalog.about.used_files
@@ -163,10 +164,6 @@ class Packed(Scanned):
 
     def with_selection(self, selection: Selection) -> Packed:
         return Packed(selection, self.seq_len, self.packing, not self.by_row, self.options)
-
-    @property
-    def varies(self) -> bool:
-        return self.packing == "best_fit" and self.options.shuffle and not self._stored
 
     def locate(self, sample: int, epoch: int) -> dict[str, Any]:
         if sample >= self.num_samples:
