@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, Protocol, runtime_checkable
 import numpy as np
 
 from raydata_loaders import user_code
-from raydata_loaders.arrays import Column, Ragged, bounds, groups, narrow
+from raydata_loaders.arrays import Column, Ragged, groups, narrow
 from raydata_loaders.columns.blobs import blobs
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData, LoaderError, StorageError, some
@@ -292,10 +292,7 @@ class CustomReader(Reader):
 
     def _from_store(self, request: Request) -> tuple[dict[str, Any], BadRows]:
         stored = request.gather.whole(request.ids, list(self._forms))
-        held = {
-            name: np.split(column.values, bounds(column.lengths)[1:-1]) if isinstance(column, Ragged) else column
-            for name, column in stored.items()
-        }
+        held = {name: column.split() if isinstance(column, Ragged) else column for name, column in stored.items()}
         return held, damaged_rows(self.catalog, request.ids)
 
     def read(self, request: Request) -> Read:
