@@ -31,7 +31,7 @@ from raydata_loaders.kinds.audio import decoder
 from raydata_loaders.kinds.audio.decoder import UNSEEN, Clip
 from raydata_loaders.kinds.audio.formats import manifests
 from raydata_loaders.kinds.audio.formats.cells import Embedded
-from raydata_loaders.kinds.audio.formats.fields import ROLES, Entry, Fields, Listed, Picker, Span
+from raydata_loaders.kinds.audio.formats.fields import ROLES, Fields, Listed, Picker, Span
 from raydata_loaders.kinds.audio.formats.manifests import Manifest
 from raydata_loaders.kinds.audio.probe import Levels, check_levels, probe
 from raydata_loaders.kinds.audio.scan import VERSION, FeatureOptions
@@ -113,11 +113,8 @@ def _waveform(cell: Embedded, rate: Any, levels: Levels) -> tuple[np.ndarray, in
 class Collector:
     """The entries of one piece."""
 
-    def __init__(
-        self, fields: Fields, pick: Picker, feature_options: FeatureOptions, typed: bool, out: PartWriter
-    ) -> None:
-        self._fields, self._feature_options, self._typed, self._out = fields, feature_options, typed, out
-        self._pick = pick
+    def __init__(self, pick: Picker, feature_options: FeatureOptions, typed: bool, out: PartWriter) -> None:
+        self._pick, self._feature_options, self._typed, self._out = pick, feature_options, typed, out
         self._rows, self._bulk, self._bytes = list[Sequence[Any]](), list[Any](), 0
         self._chunks, self._shapes = list[tuple[FileRef, int]](), dict[tuple[int, int], None]()
         self._holds: str | None = None
@@ -127,15 +124,14 @@ class Collector:
         notice = functools.partial(self._out.notice, row=row)
         return probe(stretch, self._out.limits, self._feature_options.levels, notice)
 
-    def _sound(self, entry: Entry, row: int) -> tuple[str, str, Clip, Any]:
-        """What holds it, its name, its length, and what to keep of it."""
-        cell, record = entry.audio, entry.record
+    def _sound(self, record: Mapping[str, Any], cells: Mapping[str, Any], row: int) -> tuple[str, str, Clip, Any]:
+        """What holds it, its name, its length, and what to keep of it. `cells` has the row's values by role."""
+        cell = cells["audio" if "audio" in cells else "mel"]
         if isinstance(cell, tars.Member):
             assert self._out.file
             clip = self._probe(Stretch(self._out.file, cell.offset, cell.size, 1 << 14), row)
             return MEMBERS, cell.name.encode(errors="backslashreplace").decode(), clip, cell
-        roles = self._pick.roles(record)
-        if isinstance(cell, str) and "audio" in roles and "\0" not in cell:
+        if isinstance(cell, str) and "audio" in cells and "\0" not in cell:
             return PATHS, cell.strip(), UNSEEN, None
         if not isinstance(cell, Embedded):
             raise BadData(f"its audio is {cell!r:.40}, not a path, a file's bytes, a waveform or a mel", "Mend it")
@@ -144,8 +140,8 @@ class Collector:
             clip = self._probe(in_memory(cell.value, cell.path or "clip"), row)
         elif record.get("valid") is False:
             raise BadData("it is marked as not valid", "Filter it out")
-        elif "audio" in roles:
-            sound, rate = _waveform(cell, record.get(roles.get("sample_rate", "")), self._feature_options.levels)
+        elif "audio" in cells:
+            sound, rate = _waveform(cell, cells.get("sample_rate"), self._feature_options.levels)
             holds, values = AUDIO, narrowed(sound[: record.get("audio_lengths") or None])
             clip = Clip(len(values), rate, 0)
         else:
@@ -154,18 +150,27 @@ class Collector:
         # With no name of its own, a clip is known by its contents.
         return holds, cell.path or f"{crc32(values):08x}-{len(values)}", clip, values
 
-    def add(self, listed: Listed) -> None:
+    def _add(self, row: int, record: Mapping[str, Any] | BadData, channels: int | None) -> None:
         """Raises `BadData` for a bad row."""
-        if isinstance(listed.record, BadData):
-            raise listed.record
-        row, entry = listed.number, self._pick(listed.record, listed.channels)
-        is_ids = isinstance(entry.text, list) and all(type(each) is int and 0 <= each < 1 << 31 for each in entry.text)
-        text = " ".join(map(str, entry.text)) if is_ids else _text("text", entry.text)
+        if isinstance(record, BadData):
+            raise record
+        roles = self._pick.roles(record)
+        if "audio" not in roles and "mel" not in roles:
+            raise BadData("it names no clip", "Fill it in")
+        cells = {role: record[name] for role, name in roles.items()}
+        span = Span()
+        # Beside audio that is in the row, times and a channel only tell where it was cut from.
+        if isinstance(cells.get("audio"), str):
+            span = self._pick.span(record, roles)
+            channels = self._pick.channels(record, roles) if channels is None else channels
+        said: Any = cells.get("text")
+        is_ids = isinstance(said, list) and all(type(each) is int and 0 <= each < 1 << 31 for each in said)
+        text = " ".join(map(str, said)) if is_ids else _text("text", said)
         text = text and (text if self._typed else text.strip())
-        pairs = zip(self._fields.labels, entry.labels, strict=True)
+        pairs = zip(self._pick.fields.labels, self._pick.labels(record), strict=True)
         spelt = [part for name, value in pairs for part in labels.spell(name, value, self._typed)]
-        speaker = _text("speaker", entry.speaker)
-        holds, name, clip, bulk = self._sound(entry, row)
+        speaker = _text("speaker", cells.get("speaker"))
+        holds, name, clip, bulk = self._sound(record, cells, row)
         if holds != (self._holds or holds):
             raise BadData(f"it holds {holds}, and the rows above it hold {self._holds}", "Use one kind")
         if holds == MEL and self._bulk and bulk.shape[1] != self._bulk[-1].shape[1]:
@@ -173,9 +178,7 @@ class Collector:
         if not name.isascii():
             _text("audio", name)
         self._holds, self._has_text = holds, self._has_text or text is not None
-        self._rows.append(
-            (row, name, *entry.span, entry.channels, *clip, speaker and speaker.strip(), text, is_ids, *spelt)
-        )
+        self._rows.append((row, name, *span, channels or 0, *clip, speaker and speaker.strip(), text, is_ids, *spelt))
         self._bulk.append(bulk)
         self._bytes += getattr(bulk, "nbytes", 0)
         if len(self._rows) >= _CHUNK_ROWS or self._bytes >= _CHUNK_BYTES:
@@ -184,7 +187,7 @@ class Collector:
     def _flush(self) -> None:
         if not self._rows:
             return
-        table, out = table_of(self._rows, self._fields.labels), self._out
+        table, out = table_of(self._rows, self._pick.fields.labels), self._out
         self._chunks.append((save_table(out, table), len(table)))
         if self._holds == MEMBERS:
             out.write(len(table), blobs.of_members(self._bulk), {})
@@ -193,7 +196,12 @@ class Collector:
             out.write(len(table), {self._holds: Ragged(np.concatenate(self._bulk), lengths)}, {})
         self._rows, self._bulk, self._bytes = [], [], 0
 
-    def finish(self) -> Found:
+    def collect(self, rows: Iterator[Listed]) -> Found:
+        for listed in rows:
+            try:
+                self._add(*listed)
+            except BadData as bad:
+                self._out.reject(listed.number, bad)
         self._flush()
         # Two shapes are enough to show that they differ, and so are two widths.
         shapes = [*list(self._shapes)[:2], *{shape[1]: shape for shape in self._shapes}.values()]
@@ -299,25 +307,19 @@ class EntryScanner(Scanner):
             except BadData as bad:
                 yield Listed(row, bad)
 
-    def _collect(self, rows: Iterator[Listed], pick: Picker, typed: bool, out: PartWriter) -> Found:
-        collector = Collector(self._fields, pick, self._feature_options, typed, out)
-        for listed in rows:
-            try:
-                collector.add(listed)
-            except BadData as bad:
-                out.reject(listed.number, bad)
-        return collector.finish()
-
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         if self._is_tar(piece.file.name):
             fields = Fields({**self._fields.named, "audio": "audio"}, self._fields.labels)
-            return self._collect(self._of_tar(piece, fields, out), Picker(fields), False, out)
+            return Collector(Picker(fields), self._feature_options, False, out).collect(
+                self._of_tar(piece, fields, out)
+            )
         beside = self._beside.get(piece.file.name, {})
         file = piece.file._replace(name=self._parsed_as(piece.file.name))
         opened = functools.partial(Manifest, file, beside, self._fields, self._dialect, out.limits)
         manifest = opened(out.notice)
         pick = Picker(self._fields, lambda: opened().rows(0, self.pieces(piece.file.name, file.size)[0][1]), out.notice)
-        found = self._collect(manifest.rows(piece.start, piece.stop), pick, manifest.typed, out)
+        rows = manifest.rows(piece.start, piece.stop)
+        found = Collector(pick, self._feature_options, manifest.typed, out).collect(rows)
         for file in beside.values():
             check_unchanged(file)
         return found._replace(lines=manifest.count)

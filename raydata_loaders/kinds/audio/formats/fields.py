@@ -94,21 +94,6 @@ class Span(NamedTuple):
         return first, max(first + 1, min(last, samples))
 
 
-class Entry(NamedTuple):
-    """One utterance as it is listed. `audio` is a path, or whatever a table has in its place.
-
-    `channels` has a bit for each channel to mix, or none for all. `record` is the whole row.
-    """
-
-    audio: Any
-    span: Span
-    channels: int
-    speaker: Any
-    text: Any
-    labels: Sequence[Any]
-    record: Mapping[str, Any]
-
-
 def _side(value: Any) -> int | None:
     """The channel that a cell names, if any. pandas writes 1.0 in a column that has gaps."""
     return _SIDES.get(str(value).strip().lower().removesuffix(".0"))
@@ -157,17 +142,17 @@ class _Keys(NamedTuple):
 
 
 class Picker:
-    """Makes entries of rows, which are dicts. `rows` gives the file's from its top, whose first settle their units."""
+    """Reads rows, which are dicts. `rows` gives the file's from its top, whose first settle their units."""
 
     def __init__(self, fields: Fields, rows: Callable[[], Iterable[Listed]] = tuple, notice: Notify = quiet) -> None:
-        self._fields, self._rows, self._notice = fields, rows, notice
+        self.fields, self._rows, self._notice = fields, rows, notice
         self._keys = functools.lru_cache(maxsize=64)(self._find_keys)
 
     def _find_keys(self, header: tuple[str, ...]) -> _Keys:
         def key(name: str) -> str:
             return "" if (at := find_column(name, header)) is None else header[at]
 
-        fields = self._fields
+        fields = self.fields
         if missing := [name for name in fields.required if not key(name)]:
             fix = "Name one of those with text=, speaker=, columns= or fields="
             raise BadData(f"it has no {missing[0]!r}, only {some(list(map(repr, header)), 30)}", fix)
@@ -226,7 +211,7 @@ class Picker:
     def _has_channels(self) -> bool:
         """A column of that name may also say where a recording was published."""
         sides = [_side(row["channel"]) for row in self._head if "channel" in row]
-        return "channel" in self._fields.named or None not in sides
+        return "channel" in self.fields.named or None not in sides
 
     def _time(self, value: Any) -> float | None:
         if isinstance(value, str) and "," in value and self._has_decimal_commas:
@@ -256,7 +241,7 @@ class Picker:
                 raise BadData(f"its {name} is empty, so it has only half of a span", "Fill it in")
         return times
 
-    def _span(self, record: Mapping[str, Any], roles: Mapping[str, str]) -> Span:
+    def span(self, record: Mapping[str, Any], roles: Mapping[str, str]) -> Span:
         times = self._times(record, roles)
         start, duration = times.get("start", 0.0), times.get("duration", math.nan)
         if "end" in times:
@@ -277,7 +262,8 @@ class Picker:
             raise BadData(f"its span, from {span.start:g} to {span.stop:g}, is empty or begins before 0", "Mend it")
         return span
 
-    def _channels(self, record: Mapping[str, Any], roles: Mapping[str, str]) -> int:
+    def channels(self, record: Mapping[str, Any], roles: Mapping[str, str]) -> int:
+        """A bit for each channel to mix, or none for all."""
         if "channel" not in roles or not self._has_channels:
             return 0
         if (side := _side(value := record[roles["channel"]])) is None:
@@ -285,20 +271,8 @@ class Picker:
             raise BadData(f"its {roles['channel']} is {value!r:.40}, which is no channel", fix)
         return 1 << side
 
-    def __call__(self, record: Mapping[str, Any], channels: int | None = 0) -> Entry:
-        """`channels` is as `Listed` has it."""
-        roles = self.roles(record)
-        if "audio" not in roles and "mel" not in roles:
-            raise BadData("it names no clip", "Fill it in")
-        audio = record[roles.get("audio") or roles["mel"]]
-        span = Span()
-        # Beside audio that is in the row, times and a channel only tell where it was cut from.
-        if isinstance(audio, str) and "audio" in roles:
-            span = self._span(record, roles)
-            channels = self._channels(record, roles) if channels is None else channels
-        speaker, text = (record[roles[role]] if role in roles else None for role in ("speaker", "text"))
-        labels = [record[name] for name in self._keys(tuple(record)).labels]
-        return Entry(audio, span, channels or 0, speaker, text, labels, record)
+    def labels(self, record: Mapping[str, Any]) -> list[Any]:
+        return [record[name] for name in self._keys(tuple(record)).labels]
 
 
 class Listed(NamedTuple):
