@@ -23,6 +23,10 @@ _AHEAD_BYTES = 1 << 14
 _END_BYTES = 1 << 16
 
 
+def is_tar(name: str) -> bool:
+    return name.lower().endswith(ENDINGS)
+
+
 class Member(NamedTuple):
     """A link has the size -1."""
 

@@ -105,7 +105,7 @@ def _of_manifest_among_clips(
     found: inputs.Inputs, corpus: Corpus, root: Any, by_folder: bool, options: Options
 ) -> Catalog | None:
     """A folder with one manifest that names all its clips, as LJSpeech is shipped, stands for that manifest."""
-    if len(found.unused) != 1 or found.unused[0].lower().endswith(tars.ENDINGS):
+    if len(found.unused) != 1 or tars.is_tar(found.unused[0]):
         return None
     base = found.listing.base
     try:
@@ -144,7 +144,7 @@ def open_audio(
     exclude: Collection[str] = (),
 ) -> Catalog:
     """`by_folder` says that a clip's folder names its speaker, unless a manifest does."""
-    of_table = EntryScanner(corpus.fields, corpus.dialect, corpus.feature_options, {}, ())
+    of_table = EntryScanner(corpus.fields, corpus.dialect, corpus.feature_options)
     if is_in_memory(paths):
         where = "The table"
         listing = spill_table(paths, None, options)

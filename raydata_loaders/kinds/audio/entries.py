@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -229,53 +229,39 @@ def chunks_of(tables: Mapping[str, Any]) -> list[Chunk]:
     return [Chunk(FileRef(*ref), *rest) for ref, *rest in tables["chunks"]]
 
 
+@dataclass(frozen=True)
 class EntryScanner(Scanner):
     """`beside` and `by_line` are as `Inputs` has them."""
 
     recipe = "audio"
     extensions = (*manifests.ENDINGS, *tars.ENDINGS)
 
-    def __init__(
-        self,
-        fields: Fields,
-        dialect: Dialect,
-        feature_options: FeatureOptions,
-        beside: Mapping[str, Mapping[str, File]],
-        by_line: Sequence[str],
-    ) -> None:
-        self._fields, self._dialect, self._feature_options = fields, dialect, feature_options
-        self._beside, self._by_line = beside, by_line
+    fields: Fields
+    dialect: Dialect
+    feature_options: FeatureOptions
+    beside: Mapping[str, Mapping[str, File]] = field(default_factory=dict)
+    by_line: Sequence[str] = ()
 
     def identity(self) -> Any:
-        feature_options, beside = (
-            self._feature_options,
-            [file[1:] for files in self._beside.values() for file in files.values()],
-        )
-        mels = [
-            feature_options.bands_first,
-            "n_mels" in feature_options.given and feature_options.features.n_mels,
-            feature_options.features.padded,
-        ]
-        return ["entries", asdict(self._fields), self._dialect.options(), feature_options.levels, mels, beside, VERSION]
-
-    @staticmethod
-    def _is_tar(name: str) -> bool:
-        return name.lower().endswith(tars.ENDINGS)
+        options = self.feature_options
+        beside = [file[1:] for files in self.beside.values() for file in files.values()]
+        mels = [options.bands_first, "n_mels" in options.given and options.features.n_mels, options.features.padded]
+        return ["entries", asdict(self.fields), self.dialect.options(), options.levels, mels, beside, VERSION]
 
     def _parsed_as(self, name: str) -> str:
-        return manifests.as_json_lines(name) if name in self._by_line else name
+        return manifests.as_json_lines(name) if name in self.by_line else name
 
     def reads_in_natural_order(self, listing: Listing) -> bool:
         return all(name.lower().endswith(EXTENSIONS) for name in listing.names)
 
     def pieces(self, name: str, size: int) -> list[tuple[int, int]]:
-        if self._is_tar(name) or manifests.is_kaldi(name) or name in self._beside:
+        if tars.is_tar(name) or manifests.is_kaldi(name) or name in self.beside:
             return [(0, size)]
         name = self._parsed_as(name)
-        return self._dialect.pieces(name, size, _CHUNK_BYTES if counted_in(name) == "record" else _PIECE_BYTES)
+        return self.dialect.pieces(name, size, _CHUNK_BYTES if counted_in(name) == "record" else _PIECE_BYTES)
 
     def reads_all(self, file: File) -> bool:
-        return not self._is_tar(file.name) and self._dialect.format_of(file.name) not in ("parquet", "arrow")
+        return not tars.is_tar(file.name) and self.dialect.format_of(file.name) not in ("parquet", "arrow")
 
     def ahead(self, piece: Piece) -> list[tuple[int, int]]:
         """An archive's headers lie all through it, and a request for each would take longer than its bytes do."""
@@ -283,13 +269,13 @@ class EntryScanner(Scanner):
         return [(0, piece.file.size)] if whole else super().ahead(piece)
 
     def wants_a_copy(self, file: File) -> bool:
-        return self._is_tar(file.name)
+        return tars.is_tar(file.name)
 
     def place(self, name: str, row: int) -> str:
-        return f"{place_in(name, self._by_line)} {row:,}"
+        return f"{place_in(name, self.by_line)} {row:,}"
 
     def _of_tar(self, piece: Piece, fields: Fields, out: PartWriter) -> Iterator[Listed]:
-        ending, tar, stems = self._fields.named.get("audio"), tars.Tar(piece.file, out.limits), dict[str, str]()
+        ending, tar, stems = self.fields.named.get("audio"), tars.Tar(piece.file, out.limits), dict[str, str]()
         wanted = [*ROLES["text"], "lab", *ROLES["speaker"], *map(str.lower, fields.required)]
         samples = tar.samples([f".{ending.lower().lstrip('.')}"] if ending else decoder.SOUNDS)
         if not samples:
@@ -308,18 +294,16 @@ class EntryScanner(Scanner):
                 yield Listed(row, bad)
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
-        if self._is_tar(piece.file.name):
-            fields = Fields({**self._fields.named, "audio": "audio"}, self._fields.labels)
-            return Collector(Picker(fields), self._feature_options, False, out).collect(
-                self._of_tar(piece, fields, out)
-            )
-        beside = self._beside.get(piece.file.name, {})
+        if tars.is_tar(piece.file.name):
+            fields = Fields({**self.fields.named, "audio": "audio"}, self.fields.labels)
+            return Collector(Picker(fields), self.feature_options, False, out).collect(self._of_tar(piece, fields, out))
+        beside = self.beside.get(piece.file.name, {})
         file = piece.file._replace(name=self._parsed_as(piece.file.name))
-        opened = functools.partial(Manifest, file, beside, self._fields, self._dialect, out.limits)
+        opened = functools.partial(Manifest, file, beside, self.fields, self.dialect, out.limits)
         manifest = opened(out.notice)
-        pick = Picker(self._fields, lambda: opened().rows(0, self.pieces(piece.file.name, file.size)[0][1]), out.notice)
+        pick = Picker(self.fields, lambda: opened().rows(0, self.pieces(piece.file.name, file.size)[0][1]), out.notice)
         rows = manifest.rows(piece.start, piece.stop)
-        found = Collector(pick, self._feature_options, manifest.typed, out).collect(rows)
+        found = Collector(pick, self.feature_options, manifest.typed, out).collect(rows)
         for file in beside.values():
             check_unchanged(file)
         return found._replace(lines=manifest.count)
@@ -342,8 +326,8 @@ class EntryScanner(Scanner):
                 f"{draft.shown(number)}: it holds {other}, and {draft.listing.names[one]} holds {holds}. "
                 "Pass one kind, or make a loader of each and mix() them."
             )
-        n_mels = self._feature_options.bands_of(draft, shapes) if shapes else None
+        n_mels = self.feature_options.bands_of(draft, shapes) if shapes else None
         draft.tables = {"chunks": chunks}
-        draft.meta = EntriesMeta(holds or PATHS, has_text, n_mels, self._by_line)._asdict()
+        draft.meta = EntriesMeta(holds or PATHS, has_text, n_mels, self.by_line)._asdict()
         if holds == MEMBERS:
             blobs.declare(draft)

@@ -128,7 +128,7 @@ def find(
     if not (clips := listing.where(lambda name: not is_list(name))).names:
         data = listing if named else _in_folders(roots, listing, fields, dialect, limits)
         found = _of_lists(data, fields, dialect, limits)
-        if named or not data.names[0].lower().endswith(tars.ENDINGS):
+        if named or not tars.is_tar(data.names[0]):
             return found
         return replace(found, unused=recognised(lists, fields, dialect, limits).names)
     if named:

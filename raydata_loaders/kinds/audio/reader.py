@@ -336,7 +336,7 @@ class AudioReader(Reader):
         if catalog.about.prepared or not self._listed or not catalog.light("row", np.zeros(1, np.int64))[0]:
             return None
         file = catalog.input(int(catalog.index.find(np.zeros(1, np.int64))[0][0]))
-        if is_kaldi(file.name) or file.name.lower().endswith(tars.ENDINGS):
+        if is_kaldi(file.name) or tars.is_tar(file.name):
             return None
         if file.name in self.meta.by_line:
             return dataclasses.replace(self._dialect, format="jsonl")

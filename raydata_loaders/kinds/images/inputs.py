@@ -32,7 +32,7 @@ def _is_image_cell(cell: Any) -> bool:
 def lists_images(file: File, layout: Layout, limits: Limits) -> bool:
     """Whether a tar's first members, or the first rows of a table, are or name images."""
     with contextlib.suppress(BadData):
-        if file.name.lower().endswith(tars.ENDINGS):
+        if tars.is_tar(file.name):
             return tars.Tar(file, limits).begins_with(ENDINGS)
         records = Records(file, layout.dialect, limits)
         column = image_column(records.columns(), layout.image, layout.columns)
