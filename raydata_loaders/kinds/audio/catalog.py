@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from raydata_loaders.columns.in_memory import is_in_memory, spill_table
@@ -28,7 +29,6 @@ from raydata_loaders.kinds.audio.speaker_folders import NAME_THEM
 from raydata_loaders.kinds.audio.utterances import Corpus, StoreOpener, open_utterances
 from raydata_loaders.notices import Notice, refuse_doubts
 from raydata_loaders.options import Options, one_of, refuse_unknown, strings, whole
-from raydata_loaders.runtime.calls import runner
 from raydata_loaders.runtime.opening import scan, store_among
 from raydata_loaders.transforms.features import as_dict, features_of
 
@@ -63,11 +63,13 @@ def corpus_of(keywords: Mapping[str, Any]) -> Corpus:
     tables = listed(keywords.get("labels"), asked.labels)
     tokenizing = Tokenizing.checked(tokenizer, vocab, transcripts=True)
     wanted = None if text is None and tokenizer is None and vocab is None else text is not False
-    return Corpus(feature_options, asked, Dialect.among(keywords), wanted, tokenizing, tables)
+    by_folder = keywords.get("speaker") is None
+    dialect = Dialect.among(keywords)
+    return Corpus(feature_options, asked, dialect, wanted, tokenizing, tables, keywords.get("root"), by_folder)
 
 
-def _of_clips(found: inputs.Inputs, corpus: Corpus, by_folder: bool, options: Options) -> Catalog:
-    refuse_doubts(inputs.review(found, by_folder))
+def _of_clips(found: inputs.Inputs, corpus: Corpus, options: Options) -> Catalog:
+    refuse_doubts(inputs.review(found, corpus.by_folder))
     if names := [*corpus.fields.required, *corpus.labels]:
         raise LoaderError(
             f"{found.listing.base}: it was read as clips, which have no column {names[0]!r}. Pass the path of a "
@@ -76,40 +78,34 @@ def _of_clips(found: inputs.Inputs, corpus: Corpus, by_folder: bool, options: Op
     clips = scan(AudioScanner(corpus.feature_options), found.listing, options)
     if not corpus.text:
         return clips
-    with runner(options) as run:
-        return open_utterances(clips, None, Sidecars.find(clips, corpus.dialect.encoding), corpus, options, run)
+    return open_utterances(clips, None, Sidecars.find(clips, corpus.dialect.encoding), corpus, options)
 
 
-def _of_lists(
-    scanner: EntryScanner, paths: Any, corpus: Corpus, root: Any, by_folder: bool, options: Options
-) -> Catalog:
+def _of_lists(scanner: EntryScanner, paths: Any, corpus: Corpus, options: Options) -> Catalog:
     if unasked := set(corpus.labels).difference(corpus.fields.labels):
         raise LoaderError(f"labels= has {unasked.pop()!r}. Add it to columns=.")
     entries = scan(scanner, paths, options)
-    with runner(options) as run:
-        clips = None
-        if EntriesMeta(**entries.about.meta).holds == PATHS:
-            folder = None if root is None else resolve(root, options.filesystem)
-            clips = open_clips(entries, folder, corpus.feature_options.levels, options, run)
-        catalog = open_utterances(entries, clips, None, corpus, options, run)
-    if by_folder and (merged := catalog.index.tables["merged folders"]):
+    clips = None
+    if EntriesMeta(**entries.about.meta).holds == PATHS:
+        root = None if corpus.root is None else resolve(corpus.root, options.filesystem)
+        clips = open_clips(entries, root, corpus.feature_options.levels, options)
+    catalog = open_utterances(entries, clips, None, corpus, options)
+    if corpus.by_folder and (merged := catalog.index.tables["merged folders"]):
         refuse_doubts([Notice("merged_speakers", catalog.shown(0), merged, NAME_THEM)])
-    if by_folder and (alike := lookalikes(catalog.index.tables["speakers"])):
+    if corpus.by_folder and (alike := lookalikes(catalog.index.tables["speakers"])):
         problem = f"it has {' and '.join(map(repr, alike))} as separate speakers"
         fix = "Spell them one way or, if they differ, name their column or a function with speaker="
         refuse_doubts([Notice("lookalike_speakers", catalog.shown(0), problem, fix)])
     return catalog
 
 
-def _of_manifest_among_clips(
-    found: inputs.Inputs, corpus: Corpus, root: Any, by_folder: bool, options: Options
-) -> Catalog | None:
+def _of_manifest_among_clips(found: inputs.Inputs, corpus: Corpus, options: Options) -> Catalog | None:
     """A folder with one manifest that names all its clips, as LJSpeech is shipped, stands for that manifest."""
     if len(found.unused) != 1 or tars.is_tar(found.unused[0]):
         return None
     base = found.listing.base
     try:
-        catalog = _of_files([base / found.unused[0]], corpus, root, by_folder, options, ())
+        catalog = _of_files([base / found.unused[0]], corpus, options, ())
     except LoaderError as error:
         raise LoaderError(f"{error} For the clips alone, pass {globs_of(found.listing)}.") from error
     assert catalog.bulk
@@ -117,16 +113,14 @@ def _of_manifest_among_clips(
     return catalog if all((base / name).path in named for name in found.listing.names) else None
 
 
-def _of_files(
-    roots: Sequence[Location], corpus: Corpus, root: Any, by_folder: bool, options: Options, exclude: Collection[str]
-) -> Catalog:
+def _of_files(roots: Sequence[Location], corpus: Corpus, options: Options, exclude: Collection[str]) -> Catalog:
     found = inputs.find(roots, exclude, corpus.fields, corpus.dialect, options.limits)
     refuse_held_out(roots, found.listing.base, [*found.listing.names, *(found.unused if found.has_clips else ())])
     if found.has_clips:
-        by_manifest = _of_manifest_among_clips(found, corpus, root, by_folder, options)
-        return by_manifest or _of_clips(found, corpus, by_folder, options)
+        by_manifest = _of_manifest_among_clips(found, corpus, options)
+        return by_manifest or _of_clips(found, corpus, options)
     scanner = EntryScanner(corpus.fields, corpus.dialect, corpus.feature_options, found.beside, found.by_line)
-    catalog = _of_lists(scanner, found.listing, corpus, root, by_folder, options)
+    catalog = _of_lists(scanner, found.listing, corpus, options)
     if found.unused and corpus.text is not False and not catalog.about.meta["has_text"]:
         raise LoaderError(
             f"{roots[0]}: its tars have no transcripts, and the manifest {found.unused[0]} cannot name clips that are "
@@ -135,29 +129,21 @@ def _of_files(
     return catalog
 
 
-def open_audio(
-    paths: Paths | Mapping[str, Any],
-    corpus: Corpus,
-    root: str | os.PathLike[str] | None,
-    by_folder: bool,
-    options: Options,
-    exclude: Collection[str] = (),
-) -> Catalog:
-    """`by_folder` says that a clip's folder names its speaker, unless a manifest does."""
+def open_audio(paths: Paths | Mapping[str, Any], corpus: Corpus, options: Options, exclude: Collection[str]) -> Catalog:
     of_table = EntryScanner(corpus.fields, corpus.dialect, corpus.feature_options)
     if is_in_memory(paths):
         where = "The table"
         listing = spill_table(paths, None, options)
-        catalog = _of_lists(of_table, listing, corpus, root or os.getcwd(), by_folder, options)
+        catalog = _of_lists(of_table, listing, replace(corpus, root=corpus.root or os.getcwd()), options)
     else:
         roots = resolve_all(paths, options.filesystem)
         where, store = str(roots[0]), store_among(roots, inputs.ENDINGS)
         if store and read_manifest(store).recipe == "table":
-            catalog = _of_lists(of_table, store, corpus, root, by_folder, options)
+            catalog = _of_lists(of_table, store, corpus, options)
         elif store:
             catalog = scan(StoreOpener(corpus), store, options)
         else:
-            catalog = _of_files(roots, corpus, root, by_folder, options, exclude)
+            catalog = _of_files(roots, corpus, options, exclude)
     if corpus.text and not catalog.about.meta.get("has_text"):
         raise LoaderError(
             f"{where}: it has no transcripts. Name their column with text=, or drop the keywords for them."

@@ -16,7 +16,7 @@ from raydata_loaders.files.location import Location
 from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.build import scan_files
 from raydata_loaders.index.catalog import Catalog
-from raydata_loaders.index.scanner import Draft, Runner
+from raydata_loaders.index.scanner import Draft
 from raydata_loaders.kinds.audio import decoder
 from raydata_loaders.kinds.audio.decoder import UNSEEN, Clip
 from raydata_loaders.kinds.audio.entries import chunks_of
@@ -25,6 +25,7 @@ from raydata_loaders.kinds.audio.probe import Levels
 from raydata_loaders.kinds.audio.scan import ClipScanner
 from raydata_loaders.notices import refuse_doubts
 from raydata_loaders.options import Options
+from raydata_loaders.runtime.calls import runner
 
 _HABITS = Habits("clips", ("clips", "wavs"), decoder.SOUNDS, (*decoder.DECODABLE[:6], ".m4a", ".sph"))
 _CHECKED = 64  # If one of so many clips is not as long as its manifest says, all are opened.
@@ -80,12 +81,11 @@ def _named(entries: Catalog) -> dict[str, np.ndarray]:
     return _Named(joined, per_file, *map(np.concatenate, (of_entry, least, most)))._asdict()
 
 
-def _probe(
-    draft: Draft, numbers: np.ndarray, clips: np.ndarray, scanner: ClipScanner, options: Options, run: Runner
-) -> None:
+def _probe(draft: Draft, numbers: np.ndarray, clips: np.ndarray, scanner: ClipScanner, options: Options) -> None:
     """Fill in `clips` `[files, 3]` for these files. A bad one is noted as damaged, and fails each row that names it."""
     some = Draft(draft.listing.subset(numbers.tolist()), draft.cache, draft.limits, draft.about)
-    scan_files(scanner, some, dataclasses.replace(options, on_error="skip", max_errors=None), run)
+    with runner(options) as run:
+        scan_files(scanner, some, dataclasses.replace(options, on_error="skip", max_errors=None), run)
     bad = {item.file: item for item in some.skipped}
     for at, number in enumerate(numbers.tolist()):
         if at in some.found:
@@ -113,7 +113,7 @@ def _seconds(clips: np.ndarray) -> np.ndarray:
     return np.where(clips[:, 1] > 0, clips[:, 0] / clips[:, 1], np.nan)
 
 
-def open_clips(entries: Catalog, root: Location | None, levels: Levels, options: Options, run: Runner) -> NamedClips:
+def open_clips(entries: Catalog, root: Location | None, levels: Levels, options: Options) -> NamedClips:
     """Like a folder, the clips are listed each time, so that a changed one is noticed."""
     cache, scanner = entries.places.cache, ClipScanner(levels)
     arrays = cache.arrays(f"named-{entries.arrays.file.name}", lambda: (_named(entries), []))
@@ -130,10 +130,10 @@ def open_clips(entries: Catalog, root: Location | None, levels: Levels, options:
         seen = there & (np.isnan(named.least) | (lossy & (named.least > _SHORT_SECONDS)))
         stated = np.flatnonzero(there & ~seen)
         seen[stated[np.linspace(0, len(stated) - 1, min(len(stated), _CHECKED)).round().astype(int)]] = True
-        _probe(draft, np.flatnonzero(seen), clips, scanner, options, run)
+        _probe(draft, np.flatnonzero(seen), clips, scanner, options)
         seconds = _seconds(clips)
         if draft.damaged or ((seconds < named.least - SLACK_SECONDS) | (seconds > named.most + SLACK_SECONDS)).any():
-            _probe(draft, np.flatnonzero(there & ~seen), clips, scanner, options, run)
+            _probe(draft, np.flatnonzero(there & ~seen), clips, scanner, options)
         draft.arrays["clips"] = clips
         seconds = _seconds(clips)
         draft.tables["units"] = [_unit(named.least[own], seconds[own]) for own in of_manifest]

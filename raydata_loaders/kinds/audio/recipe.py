@@ -79,7 +79,7 @@ def _open(paths: Paths | Mapping[str, Any], keywords: AudioKeywords, options: Op
     if isinstance(embeddings, str | os.PathLike):
         location = resolve_output(embeddings, options.filesystem)
         embeddings, exclude = load_embeddings(location, options.limits), [location.path]
-    catalog = open_audio(paths, corpus, keywords.get("root"), speaker is None, options, exclude)
+    catalog = open_audio(paths, corpus, options, exclude)
     return catalog, find_speakers(catalog, speaker if callable(speaker) else None, keywords.get("speakers"), embeddings)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ from raydata_loaders.kinds.audio.scan import LIGHT, VERSION, AudioScanner, Featu
 from raydata_loaders.kinds.audio.sidecars import Sidecars
 from raydata_loaders.kinds.audio.speaker_folders import merged_speakers, nested_speakers
 from raydata_loaders.options import Options
+from raydata_loaders.runtime.calls import runner
 from raydata_loaders.transforms.draws import hashes
 from raydata_loaders.transforms.features import Features
 
@@ -78,6 +80,8 @@ class Corpus:
     text: bool | None
     tokenizing: Tokenizing
     labels: Mapping[str, list[str]]
+    root: str | os.PathLike[str] | None
+    by_folder: bool  # A clip's folder names its speaker, unless a manifest does.
 
     def options(self) -> dict[str, Any]:
         given = {
@@ -165,7 +169,7 @@ def _check(
     return whole, refs
 
 
-def _fill(draft: Draft, corpus: Corpus, checker: Checker, n_mels: int, options: Options, run: Runner) -> None:
+def _fill(draft: Draft, corpus: Corpus, checker: Checker, options: Options, run: Runner) -> None:
     entries, sidecars, clips = checker.entries, checker.sidecars, checker.clips and checker.clips.catalog
     if sidecars:
         starts, total = range(0, entries.index.num_samples, _FOLDER_CHUNK), entries.index.num_samples
@@ -202,31 +206,25 @@ def _fill(draft: Draft, corpus: Corpus, checker: Checker, n_mels: int, options: 
     others = clips.index.arrays["stats"] if clips else sidecars.listing.stats if sidecars else np.zeros((0, 3))
     sources = digest([hash_files([], others[:, :2]), draft.about.contents if clips else None])
     characters = bool(tokenizing and tokenizing.characters)
+    n_mels = entries.about.meta["n_mels"] or checker.features.n_mels
     meta = CorpusMeta(n_mels, encoding, encoder.has_text, characters, list(codebook.dtypes), whole.unseen, sources)
     draft.meta = meta._replace(by_line=entries.about.meta.get("by_line", ()))._asdict()
 
 
 def open_utterances(
-    entries: Catalog,
-    clips: NamedClips | None,
-    sidecars: Sidecars | None,
-    corpus: Corpus,
-    options: Options,
-    run: Runner,
+    entries: Catalog, clips: NamedClips | None, sidecars: Sidecars | None, corpus: Corpus, options: Options
 ) -> Catalog:
     """The catalog of the utterances that `entries` lists. See `Checker` for the first three."""
     index, cache, features = entries.index, entries.places.cache, corpus.feature_options.features
-    meta = EntriesMeta("", True, entries.about.meta["n_mels"]) if sidecars else EntriesMeta(**entries.about.meta)
-    tokenizing = corpus.tokenizing if meta.has_text else None
+    tokenizing = corpus.tokenizing if sidecars or EntriesMeta(**entries.about.meta).has_text else None
     checker = Checker(entries, clips, sidecars, features, tokenizing, corpus.fields.labels, corpus.labels)
     listing = Listing(entries.places.base, index.names(), np.array(index.arrays["stats"]))
     how = ["utterances", VERSION, corpus.options(), corpus.tokenizing.identity(), corpus.labels]
     how += [entries.arrays.file.name, clips and clips.catalog.arrays.file.name]
     how += [hash_files(sidecars.listing.names, sidecars.listing.stats), sidecars.encoding] if sidecars else []
-    fill = functools.partial(
-        _fill, corpus=corpus, checker=checker, n_mels=meta.n_mels or features.n_mels, options=options, run=run
-    )
-    arrays = cached_index(how, listing, cache, About(entries.about.recipe, corpus.options()), fill)
+    with runner(options) as run:
+        fill = functools.partial(_fill, corpus=corpus, checker=checker, options=options, run=run)
+        arrays = cached_index(how, listing, cache, About(entries.about.recipe, corpus.options()), fill)
     bulk = clips.catalog if clips else entries
     catalog = Catalog(arrays, entries.places, options.limits, bulk=bulk)
     enforce_budget(catalog.index.skipped, options.on_error, options.max_errors)
