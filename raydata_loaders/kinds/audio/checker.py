@@ -18,7 +18,6 @@ from raydata_loaders.errors import BadData, Skipped
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import PartWriter
-from raydata_loaders.kinds.audio.clips import NamedClips
 from raydata_loaders.kinds.audio.decoder import UNSEEN, Clip
 from raydata_loaders.kinds.audio.entries import Chunk, place_in
 from raydata_loaders.kinds.audio.formats.fields import Reach, Span
@@ -59,7 +58,7 @@ class Checker:
     """
 
     entries: Catalog
-    clips: NamedClips | None
+    clips: Catalog | None
     sidecars: Sidecars | None
     features: Features
     tokenizing: Tokenizing | None  # None if there are no transcripts
@@ -75,15 +74,15 @@ class Checker:
         """Each entry's id in the catalog that has its sound, and its clip."""
         if self.clips is None:
             return ids, list(map(Clip, *(table[name].to_pylist() for name in Clip._fields)))
-        catalog = self.clips.catalog
-        numbers, clips = self.clips.of_entries(ids)
+        catalog = self.clips
+        numbers = catalog.index.arrays["of_entry"][ids]
         for at in np.flatnonzero(catalog.index.arrays["sizes"][numbers] < 0).tolist():
             problem = f"its clip, {catalog.shown(numbers[at])}, is missing"
             bad[at] = BadData(problem, "Restore it, or pass root= the folder that the paths count from")
         for at, number in enumerate(numbers.tolist() if catalog.index.damaged else ()):
             if damage := catalog.index.damaged.get(number):
                 bad[at] = BadData(f"its clip, {damage.file}: {damage.reason}", damage.fix)
-        return numbers, clips
+        return numbers, list(map(Clip._make, catalog.index.arrays["clips"][numbers].tolist()))
 
     def _length(self, clip: Clip, span: Span) -> int:
         """In samples at the features' rate, or for a ready mel in frames."""
@@ -137,7 +136,8 @@ class Checker:
         cells = zip(clips, spans, *(table[name].to_pylist() for name in ("clip", "channels", "speaker")), strict=True)
         # Two archives may each have a 0001.wav.
         prefix = self.entries.index.name(chunk.file) if blobs.are_members(self.entries) else ""
-        in_seconds = self.clips is None or self.clips.in_seconds(chunk.file)
+        # Durations that count something else, such as milliseconds, say nothing new.
+        in_seconds = self.clips is None or self.clips.index.tables["units"][chunk.file] in (None, 1)
         kept, rows, speakers = [], [], []
         by_folder = []
         for at, (clip, span, name, channels, speaker) in enumerate(cells):

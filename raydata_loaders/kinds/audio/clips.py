@@ -13,12 +13,11 @@ from raydata_loaders.arrays import bounds
 from raydata_loaders.columns.codebook import load_table
 from raydata_loaders.columns.named_files import Habits, catalog_of, list_named
 from raydata_loaders.files.location import Location
-from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.build import scan_files
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.scanner import Draft
 from raydata_loaders.kinds.audio import decoder
-from raydata_loaders.kinds.audio.decoder import UNSEEN, Clip
+from raydata_loaders.kinds.audio.decoder import UNSEEN
 from raydata_loaders.kinds.audio.entries import chunks_of
 from raydata_loaders.kinds.audio.formats.fields import SLACK_SECONDS, Reach
 from raydata_loaders.kinds.audio.probe import Levels
@@ -31,22 +30,6 @@ _HABITS = Habits("clips", ("clips", "wavs"), decoder.SOUNDS, (*decoder.DECODABLE
 _CHECKED = 64  # If one of so many clips is not as long as its manifest says, all are opened.
 _SHOWING_A_UNIT = 3  # Fewer clips may be off by one factor by chance.
 _SHORT_SECONDS = 30  # A lossy clip up to this long is decoded from its top, so nobody needs to know how it seeks.
-
-
-class NamedClips(NamedTuple):
-    """`catalog` has a sample for each clip that the manifests name, and `named` has the arrays of a `_Named`."""
-
-    catalog: Catalog
-    named: Arrays
-
-    def of_entries(self, ids: np.ndarray) -> tuple[np.ndarray, list[Clip]]:
-        """The id of each entry's clip, and what is known of that."""
-        numbers = self.named.open()["of_entry"][ids]
-        return numbers, list(map(Clip._make, self.catalog.index.arrays["clips"][numbers].tolist()))
-
-    def in_seconds(self, manifest: int) -> bool:
-        """False if its durations count something else, such as milliseconds, and so say nothing new."""
-        return self.catalog.index.tables["units"][manifest] in (None, 1)
 
 
 class _Named(NamedTuple):
@@ -113,8 +96,11 @@ def _seconds(clips: np.ndarray) -> np.ndarray:
     return np.where(clips[:, 1] > 0, clips[:, 0] / clips[:, 1], np.nan)
 
 
-def open_clips(entries: Catalog, root: Location | None, levels: Levels, options: Options) -> NamedClips:
-    """Like a folder, the clips are listed each time, so that a changed one is noticed."""
+def open_clips(entries: Catalog, root: Location | None, levels: Levels, options: Options) -> Catalog:
+    """A sample for each clip that the manifests name. They are listed each time, so that a changed one is noticed.
+
+    The index has `clips` `[N, 3]`, the id of each entry's clip in `of_entry`, and in `units` each manifest's `_unit`.
+    """
     cache, scanner = entries.places.cache, ClipScanner(levels)
     arrays = cache.arrays(f"named-{entries.arrays.file.name}", lambda: (_named(entries), []))
     named = _Named(**arrays.open())
@@ -134,10 +120,10 @@ def open_clips(entries: Catalog, root: Location | None, levels: Levels, options:
         seconds = _seconds(clips)
         if draft.damaged or ((seconds < named.least - SLACK_SECONDS) | (seconds > named.most + SLACK_SECONDS)).any():
             _probe(draft, np.flatnonzero(there & ~seen), clips, scanner, options)
-        draft.arrays["clips"] = clips
+        draft.arrays = {"clips": clips, "of_entry": named.of_entry}
         seconds = _seconds(clips)
         draft.tables["units"] = [_unit(named.least[own], seconds[own]) for own in of_manifest]
 
     catalog = catalog_of(listing, entries, levels._asdict(), [scanner.identity(), entries.arrays.file.name], fill)
     refuse_doubts(notice for number, notice in moved.items() if catalog.index.tables["units"][number] != 1)
-    return NamedClips(catalog, arrays)
+    return catalog

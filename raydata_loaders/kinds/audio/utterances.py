@@ -30,7 +30,6 @@ from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import Call, Draft, Found, PartWriter, Runner
 from raydata_loaders.index.second_pass import second_pass
 from raydata_loaders.kinds.audio.checker import Checked, Checker, hashed
-from raydata_loaders.kinds.audio.clips import NamedClips
 from raydata_loaders.kinds.audio.decoder import Clip
 from raydata_loaders.kinds.audio.entries import Chunk, EntriesMeta, chunks_of
 from raydata_loaders.kinds.audio.formats.fields import Fields, Span
@@ -170,7 +169,7 @@ def _check(
 
 
 def _fill(draft: Draft, corpus: Corpus, checker: Checker, options: Options, run: Runner) -> None:
-    entries, sidecars, clips = checker.entries, checker.sidecars, checker.clips and checker.clips.catalog
+    entries, sidecars, clips = checker.entries, checker.sidecars, checker.clips
     if sidecars:
         starts, total = range(0, entries.index.num_samples, _FOLDER_CHUNK), entries.index.num_samples
         files = entries.index.find(np.array(starts))[0].tolist()
@@ -212,7 +211,7 @@ def _fill(draft: Draft, corpus: Corpus, checker: Checker, options: Options, run:
 
 
 def open_utterances(
-    entries: Catalog, clips: NamedClips | None, sidecars: Sidecars | None, corpus: Corpus, options: Options
+    entries: Catalog, clips: Catalog | None, sidecars: Sidecars | None, corpus: Corpus, options: Options
 ) -> Catalog:
     """The catalog of the utterances that `entries` lists. See `Checker` for the first three."""
     index, cache, features = entries.index, entries.places.cache, corpus.feature_options.features
@@ -220,12 +219,11 @@ def open_utterances(
     checker = Checker(entries, clips, sidecars, features, tokenizing, corpus.fields.labels, corpus.labels)
     listing = Listing(entries.places.base, index.names(), np.array(index.arrays["stats"]))
     how = ["utterances", VERSION, corpus.options(), corpus.tokenizing.identity(), corpus.labels]
-    how += [entries.arrays.file.name, clips and clips.catalog.arrays.file.name]
+    how += [entries.arrays.file.name, clips and clips.arrays.file.name]
     how += [hash_files(sidecars.listing.names, sidecars.listing.stats), sidecars.encoding] if sidecars else []
     with runner(options) as run:
         fill = functools.partial(_fill, corpus=corpus, checker=checker, options=options, run=run)
         arrays = cached_index(how, listing, cache, About(entries.about.recipe, corpus.options()), fill)
-    bulk = clips.catalog if clips else entries
-    catalog = Catalog(arrays, entries.places, options.limits, bulk=bulk)
+    catalog = Catalog(arrays, entries.places, options.limits, bulk=clips or entries)
     enforce_budget(catalog.index.skipped, options.on_error, options.max_errors)
     return catalog
