@@ -22,7 +22,7 @@ from raydata_loaders.files.listing import STORE_MARK
 from raydata_loaders.formats import tars
 from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.index.catalog import Catalog
-from raydata_loaders.index.gather import Fetched, Gatherer
+from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.protocols import Description, Rows, Storage
 from raydata_loaders.index.reader import BadRows, Read, Reader, Request
@@ -237,10 +237,6 @@ class AudioReader(Reader):
             bad[at] = BadData(problem, error.fix).at(where["file"], place)
         return bad
 
-    def _render(self, renderer: Renderer, request: Request, also: Sequence[str]) -> tuple[Rendered, Fetched]:
-        rendered = renderer.render(request, dict.fromkeys(also))
-        return rendered, rendered.fetched or request.gather.fetch(request.ids, also)
-
     def _notes(self, ids: np.ndarray, rendered: Rendered) -> dict[str, np.ndarray]:
         """The keys that have one value or vector for each row, besides the crop's."""
         speed = {"speed": rendered.speeds.astype(np.float32)} if self._shaping.speed else {}
@@ -249,7 +245,7 @@ class AudioReader(Reader):
 
     def read(self, request: Request) -> Read:
         ids, sizes = request.ids, request.sizes
-        rendered, fetched = self._render(self._renderer, request, ["text"] * self._text)
+        rendered, fetched = self._renderer.render(request, ["text"] * self._text)
         out = Read({}, self._bad(ids, rendered))
         for name, padded in rendered.outputs.items():
             out.columns[name] = Column.flat(padded.values, padded.boxes.shapes(sizes, *padded.values.shape[1:]))
@@ -270,7 +266,7 @@ class AudioReader(Reader):
     def rows(self, request: Request) -> tuple[Rows, BadRows]:
         ids, rows = request.ids, dict[str, Any]()
         alone = dataclasses.replace(request, sizes=np.ones(len(ids), np.int64))
-        rendered, fetched = self._render(self._renderer, alone, ["text"] * self._text)
+        rendered, fetched = self._renderer.render(alone, ["text"] * self._text)
         cropped = self._shaping.len_crop is not None
         for name, padded in rendered.outputs.items():
             if cropped or (name == "mel" and self._renderer.width):
@@ -291,7 +287,7 @@ class AudioReader(Reader):
         kind, ones = AUDIO if self._shaping.needs_sound else MEL, np.ones(len(ids), np.int64)
         renderer = dataclasses.replace(self._renderer, shaping=Shaping(outputs=(kind,)), storing=True)
         ragged = ["clip", *("text", "transcript") * self.meta.has_text] if self._listed else []
-        rendered, fetched = self._render(renderer, Request(ids, 0 * ones, ones, 0, gather), ragged)
+        rendered, fetched = renderer.render(Request(ids, 0 * ones, ones, 0, gather), ragged)
         values, lengths = rendered.outputs[kind].values, rendered.outputs[kind].filled
         clip = (lengths, self.features.sample_rate, 0) if kind == AUDIO else READY
         samples = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from raydata_loaders import buffers
 from raydata_loaders.errors import BadData, LoaderError, Skipped
 from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.gather import Fetched, Gatherer, Items
+from raydata_loaders.index.protocols import damaged_rows
 from raydata_loaders.index.reader import Request
 from raydata_loaders.kinds.audio.entries import MEL
 from raydata_loaders.kinds.audio.formats.fields import SLACK_SECONDS
@@ -50,14 +51,13 @@ class Padded:
 
 @dataclass
 class Rendered:
-    """`starts` and `lengths` `[N]` count frames. `fetched` has the columns that were asked for along with them."""
+    """`starts` and `lengths` `[N]` count frames."""
 
     starts: np.ndarray
     lengths: np.ndarray
     speeds: np.ndarray
     outputs: dict[str, Padded] = field(default_factory=dict)
     bad: dict[int, BadData | Skipped] = field(default_factory=dict)
-    fetched: Fetched | None = None
 
 
 @dataclass(frozen=True)
@@ -140,15 +140,16 @@ class Renderer(WithoutCaches):
             mel.filled[at] = filled
         out.starts[at], out.lengths[at] = cut.start, cut.length
 
-    def _sounds(self, request: Request, places: np.ndarray, draws: np.ndarray, out: Rendered, also: Any) -> None:
+    def _sounds(
+        self, request: Request, places: np.ndarray, draws: np.ndarray, out: Rendered, also: Any
+    ) -> Fetched | None:
         ids, played = request.ids[places], self._played(out.speeds[places])
         own, seeds = draws[places].tolist(), hashes(hashes(key(request.seed, "augment"), request.epochs[places]), ids)
         cropped = self.shaping.len_crop is not None
         sounds = Sounds(
             request.gather, ids, self.features.sample_rate, played, lambda at, n: self._cut(own[at], n), cropped
         )
-        loaded, fetched = sounds.load(also if len(places) == len(request.ids) else {})
-        out.fetched = fetched if len(places) == len(request.ids) else None
+        loaded, fetched = sounds.load(also)
         for at, seed, sound in zip(places.tolist(), seeds.tolist(), loaded, strict=True):
             try:
                 if isinstance(sound, BadData):
@@ -156,8 +157,9 @@ class Renderer(WithoutCaches):
                 self._write(out, at, self._augmented(sound, seed) if self.shaping.augments else sound.wave, sound.cut)
             except BadData as error:
                 out.bad[at] = error
+        return fetched
 
-    def _ready(self, request: Request, places: np.ndarray, draws: np.ndarray, out: Rendered, also: Any) -> None:
+    def _ready(self, request: Request, places: np.ndarray, draws: np.ndarray, out: Rendered, also: Any) -> Fetched:
         catalog, mel = request.gather.catalog, out.outputs["mel"]
         bulk, ids = catalog.payloads(request.ids[places])
         frames = bulk.light(f"{MEL}/length", ids).astype(np.int64) - self.features.tail
@@ -165,11 +167,9 @@ class Renderer(WithoutCaches):
         if self.shaping.len_crop is not None:
             starts, lengths = draw_crops(frames, self.shaping.len_crop, draws[places])
         out.starts[places], out.lengths[places], mel.filled[places] = starts, lengths, self._filled(frames, starts)
-        together = bulk is catalog and len(places) == len(request.ids)
-        columns = {MEL: Items(starts, mel.filled[places]), **(also if together else {})}
-        fetched = Gatherer(bulk, request.gather.stage).fetch(ids, columns)
+        fetched = Gatherer(bulk, request.gather.stage).fetch(ids, {MEL: Items(starts, mel.filled[places]), **also})
         fetched.copy(MEL, mel.values, mel.boxes.starts[places])
-        out.fetched = fetched if together else None
+        return fetched
 
     def _blank(self, request: Request, frames: np.ndarray, speeds: np.ndarray) -> Rendered:
         """Room for every row. One that turns out to be bad keeps the length that it has here."""
@@ -201,7 +201,8 @@ class Renderer(WithoutCaches):
             for at, draws in enumerate(masks._draws(lambda name: request.draws(prefix + name))):  # noqa: B023
                 masks._apply(mel.row(at)[: out.lengths[at]], draws)
 
-    def render(self, request: Request, also: Mapping[str, None]) -> Rendered:
+    def render(self, request: Request, also: Sequence[str]) -> tuple[Rendered, Fetched]:
+        """With the columns `also`, which are fetched along with the mels or the waveforms if they lie beside those."""
         catalog, ids, shaping = request.gather.catalog, request.ids, self.shaping
         speeds = np.ones(len(ids))
         if shaping.speed:
@@ -209,15 +210,16 @@ class Renderer(WithoutCaches):
         out = self._blank(request, catalog.light("frames", ids), speeds)
         draws = np.zeros(len(ids)) if shaping.len_crop is None else request.draws("crop")
         ready, wanted = catalog.light("rate", ids) == 0, np.ones(len(ids), bool)
-        if damaged := catalog.index.damaged:
-            out.bad = {at: damaged[slot] for at, slot in enumerate(catalog.slots(ids).tolist()) if slot in damaged}
-            wanted[list(out.bad)] = False
-        for fill, places in (
-            (self._ready, np.flatnonzero(ready & wanted)),
-            (self._sounds, np.flatnonzero(~ready & wanted)),
-        ):
-            if len(places):
-                fill(request, places, draws, out, also)
+        out.bad |= damaged_rows(catalog, ids)
+        wanted[list(out.bad)] = False
+        fetched = None
+        for fill, rows in ((self._ready, ready & wanted), (self._sounds, ~ready & wanted)):
+            if not rows.any():
+                continue
+            if rows.all() and catalog.bulk is None:
+                fetched = fill(request, np.arange(len(ids)), draws, out, dict.fromkeys(also))
+            else:
+                fill(request, np.flatnonzero(rows), draws, out, {})
         for name, padded in out.outputs.items():
             if (self.width if name == "mel" else shaping.len_crop) is None:
                 padded.tighten(request.sizes)
@@ -230,4 +232,4 @@ class Renderer(WithoutCaches):
         if audio := out.outputs.get("audio"):
             for at in np.flatnonzero(audio.filled < np.diff(audio.boxes.starts)).tolist():
                 audio.row(at)[audio.filled[at] :] = 0
-        return out
+        return out, fetched or request.gather.fetch(ids, also)

@@ -139,12 +139,10 @@ class Sounds:
         return map(sound, routes, cuts, firsts), fetched
 
     def load(self, also: Mapping[str, None]) -> tuple[Iterator[Sound | BadData], Fetched | None]:
-        """Each in turn. If they lie in a store, its columns `also` are fetched with them."""
-        catalog = self.gather.catalog
-        bulk, ids = catalog.payloads(self.ids)
+        """Each in turn. If they are waveforms, the columns `also` of their catalog are fetched with them."""
+        bulk, ids = self.gather.catalog.payloads(self.ids)
         if f"part/{AUDIO}" in bulk.index.arrays:
-            sounds, fetched = self._of_waveforms(bulk, ids, also if bulk is catalog else {})
-            return sounds, fetched if bulk is catalog else None
+            return self._of_waveforms(bulk, ids, also)
         decode, whole = self._decoding()
         return blobs.decoded(self.gather, self.ids, whole, decode), None
 
