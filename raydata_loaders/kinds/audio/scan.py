@@ -52,9 +52,6 @@ class FeatureOptions:
         more = {"channel": self.channel, "bands_first": self.bands_first or None}
         return {"features": self.features.recorded(), **{name: v for name, v in more.items() if v is not None}}
 
-    def identity(self) -> Any:
-        return [self.options(), "n_mels" in self.given, self.bands_first, self.levels, VERSION]
-
     def checked_mel(self, mel: np.ndarray) -> np.ndarray:
         """A ready mel as `[frames, n_mels]` float32."""
         if mel.ndim != 2 or mel.dtype.kind != "f" or not mel.size:
@@ -143,13 +140,8 @@ class AudioScanner(ClipScanner):
         return self._feature_options.options()
 
     def identity(self) -> Any:
-        return self._feature_options.identity()
-
-    def contradictions(self, manifest: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-        stored, given = manifest["options"]["features"], self._feature_options.features.recorded()
-        found = {name: (stored.get(name), given.get(name)) for name in self._feature_options.given}
-        found |= {name: pair for name, pair in super().contradictions(manifest).items() if name != "features"}
-        return {name: pair for name, pair in found.items() if pair[0] != pair[1]}
+        options = self._feature_options
+        return [self.options(), "n_mels" in options.given, options.bands_first, options.levels, VERSION]
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         features = self._feature_options.features

@@ -103,6 +103,10 @@ class StoreOpener(AudioScanner):
 
     def contradictions(self, manifest: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         found = super().contradictions(manifest)
+        stored, given = found.pop("features", ({}, {}))
+        for name in self._feature_options.given:
+            if stored.get(name) != given.get(name):
+                found[name] = (stored.get(name), given.get(name))
         stored, given = found.pop("fields", (None, {}))
         for role, name in given.items():
             if name != (stored or {}).get(role, "") and (role, name) != ("text", None):
