@@ -3,7 +3,7 @@
 | A blob is | The scan writes | And then |
 | a whole input | nothing | `declare` |
 | a member of a tar | `of_members` | `declare` |
-| a cell of a table | `of_cells` | `declare` |
+| a cell of a table | `of_cells` | nothing |
 | a file that a table names | a column of text | `named_files.open_named` |
 
 A reader gets all of them from `decoded`.
@@ -57,16 +57,15 @@ def of_members(members: Sequence[Member]) -> dict[str, Column | Ragged]:
     return {_OFFSET: Column.of(offsets), _SIZE: Column.of(sizes)}
 
 
-def of_cells(cells: Sequence[bytes], column: str = CELL) -> dict[str, Column | Ragged]:
+def of_cells(cells: Sequence[bytes], column: str) -> dict[str, Column | Ragged]:
     """The column for blobs that are copied to the cache."""
     return {column: Ragged(np.frombuffer(b"".join(cells), np.uint8), np.array(list(map(len, cells))))}
 
 
-def declare(draft: Draft, column: str = CELL) -> None:
-    """Say that the samples have blobs. Call it in `Scanner.merge`, after setting any other light columns."""
-    columns = draft.parts[0][1].columns if draft.parts else {}
-    draft.blobs = column not in columns
-    if _OFFSET in columns:
+def declare(draft: Draft) -> None:
+    """Say that the blobs lie in the inputs. Call it in `Scanner.merge`, after setting any other light columns."""
+    draft.blobs = True
+    if draft.parts and _OFFSET in draft.parts[0][1].columns:
         draft.light = [*draft.light, _OFFSET, _SIZE]
 
 

@@ -13,10 +13,10 @@ from raydata_loaders.formats import tars
 from raydata_loaders.formats.folders import globs_of
 from raydata_loaders.formats.held_out import refuse_held_out
 from raydata_loaders.formats.records import Records
-from raydata_loaders.index.store.manifest import is_store
 from raydata_loaders.kinds.images.decoder import ENDINGS, is_image
 from raydata_loaders.kinds.images.scan import FolderScanner, ImageTableScanner, Layout, TarScanner, image_column
 from raydata_loaders.options import Limits
+from raydata_loaders.runtime.opening import store_among
 
 LIST_ENDINGS = (*tars.ENDINGS, *ImageTableScanner.extensions)
 
@@ -54,7 +54,7 @@ def _refuse_lists(listing: Listing, images: Listing, layout: Layout, limits: Lim
 def find(roots: Sequence[Location], layout: Layout, limits: Limits) -> tuple[ImageTableScanner, Listing | None]:
     """The scanner for these paths. Images come with their listing, which may have taken long."""
     endings = (*ENDINGS, *LIST_ENDINGS)
-    if any(not root.name.lower().endswith(endings) and is_store(root) for root in roots):
+    if store_among(roots, endings):
         return ImageTableScanner(layout), None
     listing = list_files(roots, endings)
     if not (images := listing.where(lambda name: not name.lower().endswith(LIST_ENDINGS))).names:

@@ -139,7 +139,7 @@ class TarScanner(_InPlaceScanner):
 
     def merge(self, draft: Draft, run: Runner) -> None:
         super().merge(draft, run)
-        blobs.declare(draft, STORED)
+        blobs.declare(draft)
 
 
 def _class_level(folders: Mapping[int, Sequence[str]], base: str) -> int:
@@ -196,4 +196,4 @@ class FolderScanner(_InPlaceScanner):
         draft.parts = [(None, part) for _, part in out.parts]
         draft.files += out.files
         draft.tables = {"labels": {LABEL: sorted(set(classes))} if classes else {}}
-        blobs.declare(draft, STORED)
+        blobs.declare(draft)
