@@ -102,7 +102,8 @@ class Checker:
             bad[at] = BadData("it has no transcript", "Add one, or pass text=False to do without any")
         return bad
 
-    def _survey(self, table: pa.Table, where: Sequence[tuple[int, int]], found: Checked) -> None:
+    def _survey(self, table: pa.Table, files: np.ndarray, found: Checked) -> None:
+        found.per_file = Counter(files.tolist())
         found.speakers = set(table["speaker"].unique().to_pylist())
         tokens, classes = [], {}
         if self.tokenizing:
@@ -111,8 +112,9 @@ class Checker:
                 tokens.append(self.tokenizing.split(table["transcript"].combine_chunks(), Counter()))
         for name in self.columns:
             values, kinds = table[f"label/{name}"], table[f"kind/{name}"]
-            firsts = labels.first_of_each(values, kinds).items()
-            found.examples[name] = {kind: (", ".join(self._place(*where[at])), value) for kind, (at, value) in firsts}
+            for kind, (at, value) in labels.first_of_each(values, kinds).items():
+                where = ", ".join(self._place(files[at], table["row"][at].as_py()))
+                found.examples.setdefault(name, {})[kind] = (where, value)
             classes[name] = values.filter(pc.is_in(kinds, pa.array(["word", "missing", "int"], kinds.type)))
         found.tally = Tally.of(tokens, classes)
 
@@ -125,13 +127,8 @@ class Checker:
         table, bad = self._load(chunk, ids)
         bad = self._refusals(table) | bad
         bulk, clips = self._clips(table, ids, bad)
-        where = list(
-            zip(
-                self.entries.index.find(ids)[0].tolist(),
-                (table["row"].to_numpy() + chunk.rows_before).tolist(),
-                strict=True,
-            )
-        )
+        files = self.entries.index.find(ids)[0]
+        numbers = table["row"].to_numpy() + chunk.rows_before
         spans = map(Span, *(table[name].to_pylist() for name in Span._fields))
         cells = zip(clips, spans, *(table[name].to_pylist() for name in ("clip", "channels", "speaker")), strict=True)
         # Two archives may each have a 0001.wav.
@@ -148,7 +145,7 @@ class Checker:
                     span.check_duration(clip.samples / clip.rate)
                 length = self._length(clip, span)
             except BadData as error:
-                found.skipped.append(error.at(*self._place(*where[at])))
+                found.skipped.append(error.at(*self._place(files[at], numbers[at])))
                 continue
             is_span = span.reach >= Reach.FOR
             if span.reach == Reach.SAMPLES:
@@ -161,16 +158,15 @@ class Checker:
             )
             kept.append(at)
             speakers.append(speaker or speaker_of(name) or _NOBODY)
-            rows.append((length, *clip, where[at][1], own, clip_name, *span))
-            found.per_file[where[at][0]] += 1
+            rows.append((length, *clip, own, clip_name, *span))
             found.unseen |= clip == UNSEEN
         found.folders = speaker_folders(by_folder)
         if kept:
-            names = ("length", *Clip._fields, "row", "name", "clip_name", *Span._fields)
-            fresh = {**dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True)), "bulk": bulk[kept]}
+            names = ("length", *Clip._fields, "name", "clip_name", *Span._fields)
+            fresh = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+            fresh |= {"bulk": bulk[kept], "row": numbers[kept], "speaker": pa.array(speakers, pa.large_string())}
             table = table.take(kept)
-            fresh["speaker"] = pa.array(speakers, pa.large_string())
             table = pa.table({name: table[name] for name in table.schema.names} | fresh)
-            self._survey(table, [where[at] for at in kept], found)
+            self._survey(table, files[kept], found)
             found.ref = save_table(PartWriter(self.entries.places.cache, self.entries.limits), table)
         return found
