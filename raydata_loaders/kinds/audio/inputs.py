@@ -18,7 +18,7 @@ from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
 from raydata_loaders.formats import tars
 from raydata_loaders.formats.dialect import Dialect, ending_of
-from raydata_loaders.formats.folders import globs_of, list_tables, only_data, pattern
+from raydata_loaders.formats.folders import globs_of, list_tables, of_its_kind, only_data
 from raydata_loaders.kinds.audio import decoder
 from raydata_loaders.kinds.audio.formats import manifests
 from raydata_loaders.kinds.audio.formats.fields import Fields, Picker
@@ -174,7 +174,7 @@ def review(found: Inputs, by_folder: bool) -> Iterator[Notice]:
     if twins and not found.by_ending:
         first = stems[composed(twins[0].rpartition(".")[0])]
         problem = f"it lies beside {posixpath.basename(first)}, so one clip may be there twice"
-        one_format = pattern(base, f"**/*{posixpath.splitext(first)[1]}")
+        one_format = of_its_kind(base, first)
         fix = f"Pick one format, as with {one_format!r}, or if they differ, pass {globs_of(found.listing)}"
         yield Notice("twin_clips", str(base / twins[0]), problem, fix, len(twins))
     if by_folder and (merged := merged_speakers(speaker_folders(names))):

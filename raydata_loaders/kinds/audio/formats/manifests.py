@@ -95,31 +95,27 @@ def _list_names(rows: Sequence[Sequence[str]]) -> list[str] | None:
     return ["audio", "original", "text"] if likeness > 0.5 else _UNSETTLED
 
 
+@dataclasses.dataclass(frozen=True)
 class Manifest:
     """One manifest, with the files `beside` it by their names. A bad one raises `BadData`."""
 
-    def __init__(
-        self,
-        file: File,
-        beside: Mapping[str, File],
-        fields: Fields,
-        dialect: Dialect,
-        limits: Limits,
-        notice: Notify = quiet,
-    ) -> None:
-        self._file, self._beside, self._fields, self._dialect = file, beside, fields, dialect
-        self._limits, self._notice = limits, notice
+    file: File
+    beside: Mapping[str, File]
+    fields: Fields
+    dialect: Dialect
+    limits: Limits
+    notice: Notify = quiet
 
     def _text(self, file: File) -> Text:
-        return Text(file, self._dialect.encoding, self._limits, self._dialect.for_stray_cr)
+        return Text(file, self.dialect.encoding, self.limits, self.dialect.for_stray_cr)
 
     def _title_lines(self) -> int:
         """How many lines stand above a header, as in any table. A title has fewer cells, or a blank line after it."""
         above: list[int] = []
-        for line in itertools.islice(self._text(self._file).lines(), HEAD_ROWS):
+        for line in itertools.islice(self._text(self.file).lines(), HEAD_ROWS):
             row = [name for cell in re.split("[,;|\t]", line) if (name := cell.strip('" '))]
             is_below_title = len(row) > max(above, default=0) or above[-1:] == [0]
-            if is_below_title and len(set(map(folded, row))) == len(row) > 1 and self._fields.names_audio(row):
+            if is_below_title and len(set(map(folded, row))) == len(row) > 1 and self.fields.names_audio(row):
                 return len(above)
             above.append(len(row))
             if sum(map(bool, above)) > TITLE_ROWS + 1:
@@ -128,31 +124,31 @@ class Manifest:
 
     def settled(self) -> Dialect:
         """The user's dialect, with what the first lines show."""
-        dialect = self._dialect
-        if dialect.format_of(self._file.name) not in ("txt", "csv", "tsv"):
+        dialect = self.dialect
+        if dialect.format_of(self.file.name) not in ("txt", "csv", "tsv"):
             return dialect
-        below_title = itertools.islice(self._text(self._file).lines(), self._title_lines(), None)
+        below_title = itertools.islice(self._text(self.file).lines(), self._title_lines(), None)
         lines = list(itertools.islice(filter(str.strip, below_title), HEAD_ROWS)) or [""]
         mark = dialect.delimiter or next((mark for mark in "|\t" if mark in lines[0]), None)
         rows = [line.split(mark) if mark else [line] for line in lines]
-        headed = self._fields.names_audio(
+        headed = self.fields.names_audio(
             [cell.strip('" ') for cell in (rows[0] if mark else re.split("[,;]", lines[0]))]
         )
-        if mark is None and (headed or dialect.format_of(self._file.name) == "csv"):
+        if mark is None and (headed or dialect.format_of(self.file.name) == "csv"):
             return dataclasses.replace(dialect, format="csv")
         names = dialect.names or (None if headed else _list_names(rows))
         quoting = dialect.quoting
         if quoting is None and mark == "|" and not headed:  # Lists wrap no field, unless they were saved again as CSV.
-            marks = marks_by_row(self._text(self._file).lines(), mark, len(names or ()), JUDGED_TOP)
+            marks = marks_by_row(self._text(self.file).lines(), mark, len(names or ()), JUDGED_TOP)
             quoting = None if Evidence(lines, marks).quoted else False
-        form = dialect.format_of(self._file.name) if mark not in ("|", None) else "tsv"
+        form = dialect.format_of(self.file.name) if mark not in ("|", None) else "tsv"
         return Dialect(
             names, dialect.encoding, mark or "|", quoting, "tsv" if form == "txt" else form, dialect.stray_cr
         )
 
     @functools.cached_property
     def _records(self) -> Records:
-        return Records(self._file, self.settled(), self._limits, self._notice)
+        return Records(self.file, self.settled(), self.limits, self.notice)
 
     @functools.cached_property
     def _header(self) -> list[str]:
@@ -160,24 +156,24 @@ class Manifest:
 
     @property
     def _is_json(self) -> bool:
-        return self._dialect.format_of(self._file.name) in ("json", "jsonl")
+        return self.dialect.format_of(self.file.name) in ("json", "jsonl")
 
     @property
     def typed(self) -> bool:
-        return not is_kaldi(self._file.name) and self._records.typed
+        return not is_kaldi(self.file.name) and self._records.typed
 
     @property
     def count(self) -> int:
         """After reading a range, how many row numbers it spans."""
-        return 0 if is_kaldi(self._file.name) else self._records.count
+        return 0 if is_kaldi(self.file.name) else self._records.count
 
     def _by_key(self) -> list[dict[str, Any]]:
         """SpeechBrain's JSON: one object, with a record under each utterance's name."""
-        if ending_of(self._file.name) == ".json":
-            with parsing("JSON", file=self._file):
-                whole, _ = json.JSONDecoder().raw_decode("".join(self._text(self._file).blocks()).lstrip())
+        if ending_of(self.file.name) == ".json":
+            with parsing("JSON", file=self.file):
+                whole, _ = json.JSONDecoder().raw_decode("".join(self._text(self.file).blocks()).lstrip())
             records = list(whole.values()) if isinstance(whole, dict) else []
-            if all(isinstance(record, dict) for record in records) and self._fields.names_audio(list(*records[:1])):
+            if all(isinstance(record, dict) for record in records) and self.fields.names_audio(list(*records[:1])):
                 return records
         raise BadData(
             f"none of its columns is known to name clips. It has {some([repr(name[:40]) for name in self._header])}",
@@ -187,23 +183,23 @@ class Manifest:
     @property
     def is_a_toolkits(self) -> bool:
         """Whether it is Kaldi's or Lhotse's, which are no plain tables."""
-        if is_kaldi(self._file.name):
-            return self._file.location.name in (kaldi.SCRIPT, kaldi.SEGMENTS)
+        if is_kaldi(self.file.name):
+            return self.file.location.name in (kaldi.SCRIPT, kaldi.SEGMENTS)
         return self._is_json and bool(lhotse.kind_of(self._header))
 
     def recognised(self) -> bool:
         """Whether its first rows show that it lists utterances."""
         try:
-            if self.is_a_toolkits or is_kaldi(self._file.name):
+            if self.is_a_toolkits or is_kaldi(self.file.name):
                 return self.is_a_toolkits
-            if self._fields.names_audio(self._header):
+            if self.fields.names_audio(self._header):
                 return True
-            return self._file.size < 1 << 26 and bool(self._by_key())
+            return self.file.size < 1 << 26 and bool(self._by_key())
         except BadData:
             return False
 
     def _of_batch(self, batch: Batch) -> Iterator[Listed]:
-        names, heavy = batch.columns.schema.names, {*self._fields.candidates("audio"), *self._fields.candidates("mel")}
+        names, heavy = batch.columns.schema.names, {*self.fields.candidates("audio"), *self.fields.candidates("mel")}
         columns = [
             cells(column, field) if field.name in heavy else python_values(column)
             for column, field in zip(batch.columns.columns, batch.columns.schema, strict=True)
@@ -212,8 +208,8 @@ class Manifest:
             yield Listed(number, dict(zip(names, values, strict=True)))
 
     def _of_table(self, start: int, stop: int) -> Iterator[Listed]:
-        names = self._fields.among(self._records.all_columns(start, stop))
-        required = self._fields.required
+        names = self.fields.among(self._records.all_columns(start, stop))
+        required = self.fields.required
         optional = [name for name in names if name not in required]
         optional += [name for name in _LENGTHS if name in self._header and name not in names]
         for block in self._records.blocks(required, start, stop, optional):
@@ -230,7 +226,7 @@ class Manifest:
                 yield Listed(number, record)
 
     def _with_durations(self, rows: Iterator[Listed], file: File) -> Iterator[Listed]:
-        listed = Records(file, Dialect(quoting=False), self._limits).rows(["clip", "duration[ms]"])
+        listed = Records(file, Dialect(quoting=False), self.limits).rows(["clip", "duration[ms]"])
         pairs = (values for _, values in listed if not isinstance(values, BadData))
         seconds = {clip: int(length) / 1000 for clip, length in pairs if length.isdecimal()}
         for row in rows:
@@ -240,17 +236,17 @@ class Manifest:
 
     def rows(self, start: int, stop: int) -> Iterator[Listed]:
         """Those that begin in a range of its bytes. A file that has others beside it is read whole."""
-        if is_kaldi(self._file.name):
-            return kaldi.rows(self._file, self._beside, self._fields, self._text)
-        other = next(iter(self._beside.values()), None)
-        if not self._header or not self._file.size:
+        if is_kaldi(self.file.name):
+            return kaldi.rows(self.file, self.beside, self.fields, self._text)
+        other = next(iter(self.beside.values()), None)
+        if not self._header or not self.file.size:
             return iter(())
-        if self._header == _UNSETTLED and "text" not in self._fields.named:
+        if self._header == _UNSETTLED and "text" not in self.fields.named:
             problem = "its third column is no normalised form of its second, so either may be the transcript"
             raise BadData(problem, 'Say which, as with names=["audio", "text", "speaker"]')
-        if self._is_json and (kind := lhotse.kind_of(self._header)) and not self._fields.names_audio(self._header):
-            return lhotse.rows(self._records, kind, other and Records(other, Dialect(), self._limits), start, stop)
-        if not self._fields.names_audio(self._header):
+        if self._is_json and (kind := lhotse.kind_of(self._header)) and not self.fields.names_audio(self._header):
+            return lhotse.rows(self._records, kind, other and Records(other, Dialect(), self.limits), start, stop)
+        if not self.fields.names_audio(self._header):
             return itertools.starmap(Listed, enumerate(self._by_key(), 1))
         rows = self._of_table(start, stop)
         return self._with_durations(rows, other) if other and "client_id" in self._header else rows
