@@ -66,7 +66,8 @@ def assemble(draft: Draft, places: Places) -> Columns:
     }
 
 
-def _read(spans: Sequence[Span], places: Places, in_flight: int) -> Iterator[np.ndarray]:
+def read_spans(spans: Sequence[Span], places: Places, in_flight: int) -> Iterator[np.ndarray]:
+    """The array of each span in turn. One that fails its checksum raises, and its file leaves the cache."""
     wanted = ((places.file(span.file), [(span.offset, span.nbytes)]) for span in spans)
     for span, file in zip(spans, held(wanted, in_flight), strict=True):
         data = file.location.read(span.offset, span.nbytes)
@@ -81,7 +82,7 @@ def _by_sample(parts: Sequence[Part], light: Sequence[str], places: Places, in_f
 
     def joined(spans: list[Span], dtype: str, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Chunked:
         shape = (sum(part.rows for part in parts), *spans[0].shape[1:])
-        return Chunked(dtype, shape, lambda: map(change, _read(spans, places, in_flight)))
+        return Chunked(dtype, shape, lambda: map(change, read_spans(spans, places, in_flight)))
 
     def byte_starts(item_bytes: int, offsets: np.ndarray) -> np.ndarray:
         return offsets[:-1] * item_bytes
@@ -129,7 +130,7 @@ def _where(
     tables = [checks.table for _, checks in regions if checks.table]
     return {
         "regions": table.view(np.int64).reshape(-1, REGION.itemsize // 8),
-        CHECKSUMS: Chunked("uint32", (sum(t.shape[0] for t in tables),), lambda: _read(tables, places, in_flight)),
+        CHECKSUMS: Chunked("uint32", (sum(t.shape[0] for t in tables),), lambda: read_spans(tables, places, in_flight)),
         **text_column("holders", [file.name for file in files]),
         "holder_stats": np.array([(*file.stat, file.cached) for file in files], np.int64).reshape(-1, 4),
         "part_starts": bounds([part.rows for part in parts]),
