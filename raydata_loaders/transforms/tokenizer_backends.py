@@ -6,18 +6,17 @@ import bisect
 import copy
 import functools
 import hashlib
-import io
 import itertools
 import operator
 import os
 import pickle
 from collections.abc import Sequence
-from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from raydata_loaders.arrays import Ragged
+from raydata_loaders.user_code import fingerprint_of
 
 Texts = Sequence[str] | Sequence[list[str]]  # or lists of words
 Spans = Sequence[Sequence[tuple[int, int]]]  # for each text, some stretches of its characters or of its tokens
@@ -80,15 +79,6 @@ def _ragged(rows: Sequence[list[int]]) -> Ragged:
     return Ragged(np.fromiter(itertools.chain.from_iterable(rows), np.int32, lengths.sum()), lengths)
 
 
-class _SamePickler(pickle.Pickler):
-    """Writes the same bytes in every process, for a hash."""
-
-    def persistent_id(self, value: Any) -> str | None:
-        if isinstance(value, set | frozenset):
-            return repr(sorted(map(repr, value)))
-        return value.__qualname__ if isinstance(value, type | FunctionType) else None
-
-
 class Called:
     """A copy of a tokenizer of `transformers` that is written in Python, or that encodes a translation's `target`."""
 
@@ -96,8 +86,7 @@ class Called:
         self.tokenizer = copy.deepcopy(tokenizer)  # Each call changes a tokenizer's settings.
         self.added_tokens = self.tokenizer.added_tokens_decoder
         self._keyword = "text_target" if target else "text"
-        _SamePickler(stream := io.BytesIO()).dump(self.tokenizer)
-        self.exact = [hashlib.sha256(stream.getvalue()).hexdigest(), target]
+        self.exact = [fingerprint_of(self.tokenizer), target]
 
     def encode(self, texts: Texts, marked: bool, words: bool = False) -> tuple[Ragged, int]:
         options = {"add_special_tokens": marked, "is_split_into_words": words, "return_attention_mask": False}

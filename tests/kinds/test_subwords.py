@@ -120,6 +120,18 @@ def test_a_python_tokenizers_key_in_the_cache_follows_its_settings_and_not_the_o
     assert Tokenizer(first).exact == Tokenizer(second).exact != Tokenizer(other).exact
 
 
+def test_a_python_tokenizer_whose_code_was_edited_does_not_get_the_cached_ids():
+    def edited(word):
+        class Own(transformers.ByT5Tokenizer):
+            def _tokenize(self, text):
+                return super()._tokenize(text.replace("cat", word))
+
+        return Own()
+
+    for word in ("dog", "mouse"):
+        assert rows(load({"text": ["cat"]}, tokenizer=edited(word))) == [edited(word)("cat")["input_ids"]]
+
+
 def test_special_tokens_in_a_text_are_split_if_the_tokenizer_says_so():
     backend = docs.raw_tokenizer("$A")
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
