@@ -353,3 +353,12 @@ def test_the_quick_resize_is_that_of_pillow_within_rounding_for_any_box():
         expected = image.resize((size, size), Image.Resampling.BILINEAR, (left, top, right, bottom))
         found = quickly_resized(image, (left, top, right, bottom), size)
         assert np.abs(np.asarray(found).astype(int) - np.asarray(expected)).max() <= 1
+
+
+def test_inspect_takes_a_table_of_images_with_a_root_for_images(files, tmp_path, capsys):
+    from raydata_loaders.cli.main import main
+
+    path = as_csv(files, tmp_path / "far" / "from" / "the" / "photos")
+    main(["inspect", str(path), "--json", "--set", f"root={tmp_path}"])
+    found = json.loads(capsys.readouterr().out)
+    assert (found["recipe"], found["samples"]) == ("images", 11)

@@ -33,7 +33,7 @@ from raydata_loaders.kinds.kind import Given, Guess, Kind, Shapes, some_files, w
 from raydata_loaders.loader import Loader, maker_of
 from raydata_loaders.options import Limits
 
-_KEYWORDS = {"len_crop", "max_frames", "features", "fields", "root", "outputs"}  # No other recipe has these.
+_KEYWORDS = {"len_crop", "max_frames", "features", "fields", "outputs"}  # No other recipe has these.
 
 _CROPS = (128, 64, 32, 16, 8, 4, 2, 1)
 _FILLING = 0.9  # A crop suits if this share of the utterances fill it.
