@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import shlex
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -70,7 +71,11 @@ class Kind:
 
     def keywords(self, advised: Given, given: Given) -> dict[str, Any]:
         """All that the loader is called with."""
-        return {**self.defaults, **advised, **given}
+        keywords = {**self.defaults, **advised, **given}
+        name = keywords.get("tokenizer")
+        if isinstance(name, str) and not (".json" in name or is_uri(name) or os.path.isfile(name)):
+            keywords["tokenizer"] = Pretrained(name)
+        return keywords
 
     def load(self, guess: Guess, keywords: Given) -> Loader:
         assert self.loader
@@ -167,11 +172,6 @@ class Pretrained:
 
     def __repr__(self) -> str:
         return f"transformers.AutoTokenizer.from_pretrained({self.name!r})"
-
-
-def with_tokenizer(given: Mapping[str, Any]) -> dict[str, Any]:
-    name = given.get("tokenizer")
-    return {**given, "tokenizer": Pretrained(name)} if isinstance(name, str) and ".json" not in name else dict(given)
 
 
 def some_files(listing: Listing, endings: tuple[str, ...]) -> list[File]:

@@ -112,3 +112,13 @@ def test_alpacas_input_joins_the_prompt_and_sharegpt_is_known_for_chats(cli, tmp
     path = docs.jsonl(tmp_path / "b.jsonl", [{"conversations": chat, "note": "Some other words"}])
     docs.chat_tokenizer().save_pretrained(tmp_path / "model")
     assert "messages='conversations'" in cli("inspect", path, "--set", f"tokenizer={tmp_path / 'model'}")
+
+
+def test_sentences_take_the_folder_of_a_tokenizer_too(cli, tmp_path):
+    import transformers
+
+    path = write(tmp_path / "a.txt", "w1 w2\nw3\n")
+    docs.chat_tokenizer().save_pretrained(tmp_path / "saved")
+    flags = ["--recipe", "sentences", "--set", f"tokenizer={tmp_path / 'saved'}", "--set", "shuffle=False", "--json"]
+    batch = loader_of(json.loads(cli("inspect", path, *flags)), transformers=transformers).batch(0)
+    assert batch["text"][0].tolist() == docs.chat_tokenizer()("w1 w2")["input_ids"]

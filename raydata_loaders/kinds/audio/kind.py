@@ -29,7 +29,7 @@ from raydata_loaders.kinds.audio.formats.manifests import Manifest
 from raydata_loaders.kinds.audio.reader import AudioReader
 from raydata_loaders.kinds.audio.recipe import audio_loader
 from raydata_loaders.kinds.drawing import Batch
-from raydata_loaders.kinds.kind import Given, Guess, Kind, Shapes, some_files, with_tokenizer
+from raydata_loaders.kinds.kind import Given, Guess, Kind, Shapes, some_files
 from raydata_loaders.loader import Loader, maker_of
 from raydata_loaders.options import Limits
 
@@ -72,7 +72,7 @@ class AudioKind(Kind):
 
     def keywords(self, advised: Given, given: Given) -> dict[str, Any]:
         whole = {"len_crop": None} if "max_frames" in given else {}
-        return with_tokenizer(super().keywords({**advised, **whole}, given))
+        return super().keywords({**advised, **whole}, given)
 
     def inspect(self, guess: Guess, engine: str | None) -> tuple[Guess, Loader]:
         """The fullest reading that opens, with keywords that suit it."""

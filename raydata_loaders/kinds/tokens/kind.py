@@ -27,7 +27,6 @@ from raydata_loaders.kinds.kind import (
     Kind,
     count_files,
     histogram,
-    with_tokenizer,
 )
 from raydata_loaders.kinds.tokens import advice, token_files
 from raydata_loaders.kinds.tokens.recipe import token_loader
@@ -60,9 +59,6 @@ class TokenKind(Kind):
 
     def advise(self, listing: Listing, given: Given) -> Advice:
         return advice.advice(listing, given)
-
-    def keywords(self, advised: Given, given: Given) -> dict[str, Any]:
-        return with_tokenizer(super().keywords(advised, given))
 
     def inspect(self, guess: Guess, engine: str | None) -> tuple[Guess, Loader]:
         if "seq_len" not in guess.given:
