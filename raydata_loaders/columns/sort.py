@@ -18,11 +18,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from zlib_ng.zlib_ng import crc32
 
 from raydata_loaders.arrays import bounds
 from raydata_loaders.columns import keys
 from raydata_loaders.columns.cells import Chunk, arrow_type, bytes_of, conformed, one_array
 from raydata_loaders.columns.schema import BYTES, NUMBER, ORDER, Field, Schema
+from raydata_loaders.errors import StorageError
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
 from raydata_loaders.transforms.draws import hashes
@@ -42,13 +44,17 @@ class Sorting(NamedTuple):
 
 
 class SortedFile(NamedTuple):
-    """Record batches from `low` to `high` in the order, and from `directory` on the first value and offset of each."""
+    """Record batches from `low` to `high` in the order, and then a directory, which has this `checksum`.
+
+    The directory begins at byte `directory`, and gives each batch's first value, offset and checksum.
+    """
 
     name: str
     schema: Schema
     low: Any
     high: Any
     directory: int
+    checksum: int
 
 
 class Run(NamedTuple):
@@ -81,11 +87,11 @@ def write_sorted(chunk: Chunk, how: Sorting) -> SortedFile:
     batches = [batch for batch in batches if batch.num_rows]
     order, offsets = one_array(table[ORDER]), bounds(list(map(pa.ipc.get_record_batch_size, batches)))
     firsts = order.take(bounds([batch.num_rows for batch in batches])[:-1])
-    directory = pa.record_batch({"first": firsts, "offset": offsets[:-1]})
-    (how.folder / name).write(
-        lambda: itertools.chain((b.serialize() for b in batches), [directory.schema.serialize(), directory.serialize()])
-    )
-    return SortedFile(name, chunk.schema, order[0].as_py(), order[-1].as_py(), int(offsets[-1]))
+    checksums = [crc32(batch.serialize()) for batch in batches]
+    entries = pa.record_batch({"first": firsts, "offset": offsets[:-1], "checksum": checksums})
+    directory = b"".join([entries.schema.serialize(), entries.serialize()])
+    (how.folder / name).write(lambda: itertools.chain((batch.serialize() for batch in batches), [directory]))
+    return SortedFile(name, chunk.schema, order[0].as_py(), order[-1].as_py(), int(offsets[-1]), crc32(directory))
 
 
 def start_run(chunk: Chunk, how: Sorting) -> Run:
@@ -145,16 +151,22 @@ def _below(values: pa.Array | pa.ChunkedArray, bound: Any, unbounded: int) -> in
     return unbounded if bound is None else pc.sum(pc.less(values, pa.scalar(bound, values.type))).as_py() or 0
 
 
+def _checked(data: Any, checksum: int, location: Location) -> Any:
+    if crc32(data) != checksum:
+        raise StorageError(f"{location}: this temporary file is damaged. Run prepare again.")
+    return data
+
+
 def _read(file: SortedFile, stretch: KeyRange, folder: Location) -> Chunk:
     location = folder / file.name
-    directory = pa.ipc.open_stream(location.read(file.directory)).read_all()
+    directory = pa.ipc.open_stream(_checked(location.read(file.directory), file.checksum, location)).read_all()
     firsts, offsets = directory["first"], [*directory["offset"].to_pylist(), file.directory]
-    start, stop = (
-        offsets[max(0, _below(firsts, stretch.low, 0) - 1)],
-        offsets[_below(firsts, stretch.high, len(firsts))],
-    )
+    wanted = range(max(0, _below(firsts, stretch.low, 0) - 1), _below(firsts, stretch.high, len(firsts)))
+    start = offsets[wanted.start]
+    data = pa.py_buffer(location.get(start, offsets[wanted.stop] - start))
+    checksums = directory["checksum"].to_pylist()
+    messages = (_checked(data[offsets[at] - start : offsets[at + 1] - start], checksums[at], location) for at in wanted)
     schema = pa.schema({field.name: arrow_type(field) for field in file.schema.fields})
-    messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(location.get(start, stop - start)))
     table = pa.Table.from_batches((pa.ipc.read_record_batch(message, schema) for message in messages), schema)
     order = table[ORDER]
     return Chunk(file.schema, table[_below(order, stretch.low, 0) : _below(order, stretch.high, len(order))])

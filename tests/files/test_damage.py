@@ -14,6 +14,9 @@ import pytest
 
 import raydata_loaders as rl
 from raydata_loaders.cli.main import main
+from raydata_loaders.columns import sort
+from raydata_loaders.columns.arrow_types import chunk_of
+from raydata_loaders.files.location import resolve
 from tests import inputs, processes
 from tests.streams import assert_same, texts
 
@@ -225,3 +228,17 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path):
     assert not list(tmp_path.rglob("*.partial"))
     rl.prepare(load(tmp_path / "raw"), tmp_path / "store")
     assert_same(load(tmp_path / "store"), load(tmp_path / "raw"))
+
+
+def test_damage_to_a_temporary_file_of_the_sort_never_reaches_the_rows(tmp_path):
+    table = pa.table({"k": np.arange(40)[::-1], "x": np.arange(40) / 2})
+    how = sort.Sorting(resolve(tmp_path), "k", False, 1 << 20)
+    (stretch,) = sort.stretches([sort.start_run(chunk_of(table), how)], how.shard_bytes)
+    schema = stretch.files[0].schema
+    assert sort.merged(stretch, schema, how).table.select(["k", "x"]).to_pylist() == table.to_pylist()[::-1]
+    (path,) = tmp_path.glob("*.arrow")
+    clean = path.read_bytes()
+    for at in range(0, len(clean), 37):
+        path.write_bytes(clean[:at] + bytes([clean[at] ^ 1]) + clean[at + 1 :])
+        with pytest.raises(rl.LoaderError, match="temporary file is damaged"):
+            sort.merged(stretch, schema, how)
