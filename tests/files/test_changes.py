@@ -3,6 +3,8 @@
 import os
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import raydata_loaders as rl
@@ -132,3 +134,21 @@ def test_a_changed_file_beyond_the_limit_on_maps_is_named_beside_a_remote_cache(
     os.utime(tmp_path / "b.py", (1, 1))
     with pytest.raises(rl.LoaderError, match="b.py: the file changed"):
         loader.batch(0)
+
+
+def test_a_damaged_part_in_the_cache_is_not_converted_to_the_types_of_other_files(tmp_path, cache):
+    pq.write_table(pa.table({"x": np.array([1234567, 7], "i4"), "y": [[1, 2], [3, 4]]}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"x": np.array([1, 2], "i4"), "y": [[1], [3, 4, 5]]}), tmp_path / "b.parquet")
+
+    def values():
+        return rl.table_loader(tmp_path / "*.parquet", 4, shuffle=False, engine="inline").batch(0)["x"].tolist()
+
+    assert values() == [1234567, 7, 1, 2]
+    for path in cache.rglob("*.arrow"):
+        if (at := path.read_bytes().find(np.int32(1234567).tobytes())) >= 0:
+            flip(path, at)
+    for record in cache.rglob("index-*.record"):
+        record.unlink()
+    with pytest.raises(rl.LoaderError, match="this file of the cache is damaged"):
+        values()
+    assert values() == [1234567, 7, 1, 2]

@@ -22,6 +22,7 @@ from raydata_loaders.files.listing import File
 from raydata_loaders.formats.dialect import EXTENSIONS, Dialect, ending_of
 from raydata_loaders.formats.names import NoColumn
 from raydata_loaders.formats.records import Records
+from raydata_loaders.index.assembly import read_spans
 from raydata_loaders.index.catalog import Places
 from raydata_loaders.index.parts import FileRef, Part, Span
 from raydata_loaders.index.scanner import Call, Draft, Found, PartWriter, Piece, Runner, Scanner
@@ -40,7 +41,7 @@ _NAME_OF_IDS = re.compile(r"(?i:(^|[\W_])(id|idx|uid|key))$|[a-z]I[dD]$")
 
 
 def _array(span: Span, places: Places) -> np.ndarray:
-    return np.frombuffer(places.file(span.file).location.read(span.offset, span.nbytes), span.dtype).reshape(span.shape)
+    return next(read_spans([span], places, places.cache.limits.requests))
 
 
 def write_chunk(chunk: Chunk, numbers: np.ndarray, out: PartWriter, beside: Samples) -> Schema:
