@@ -69,7 +69,7 @@ def _gate(process: int) -> _Gate:
 
 
 @functools.cache
-def threads(process: int, count: int, name: str) -> ThreadPoolExecutor:
+def _threads(process: int, count: int, name: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, name)
 
 
@@ -101,7 +101,7 @@ class Requests:
     """
 
     def __init__(self, in_flight: int, name: str = "fetch") -> None:
-        self._threads, self._open = threads(os.getpid(), in_flight, name), set[Future[Any]]()
+        self._threads, self._open = _threads(os.getpid(), in_flight, name), set[Future[Any]]()
         self._closed = closed = threading.Event()
         self._context = contextvars.copy_context()
         outer = abandoned.get()

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import queue
 import shutil
 import sys
+import threading
 import time
 import uuid
 import weakref
@@ -27,7 +30,7 @@ from raydata_loaders.files.maps import any_cut_short, check_unchanged, map_local
 from raydata_loaders.files.outages import waiting_at_most
 from raydata_loaders.files.prefetch import REQUEST_BYTES, blocks
 from raydata_loaders.files.regions import Checker, Regions, checksums, count_pieces
-from raydata_loaders.files.requests import each, threads
+from raydata_loaders.files.requests import each
 from raydata_loaders.options import Limits
 
 _PIECE = 4096
@@ -213,7 +216,7 @@ class Stage:
                 self._open()
         if self._is_whole() and self._filling_in != os.getpid():
             self._filling_in = os.getpid()
-            _queue_round(weakref.ref(self))
+            _waiting_stages(os.getpid()).put(weakref.ref(self))
 
     def _chunks_of(self, regions: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         return self._chunks[regions] + (offsets - self._regions.rows["start"][regions]) // REQUEST_BYTES
@@ -275,11 +278,18 @@ class Stage:
         return more
 
 
-def _queue_round(reference: weakref.ref[Stage]) -> None:
+@functools.cache
+def _waiting_stages(process: int) -> queue.SimpleQueue[weakref.ref[Stage]]:
     """A stage is held only during a round, so its filling ends soon after its loader is dropped."""
+    waiting = queue.SimpleQueue[weakref.ref[Stage]]()
 
     def fill() -> None:
-        if (stage := reference()) and stage.fill_some():
-            _queue_round(reference)
+        while True:
+            reference = waiting.get()
+            if (stage := reference()) and stage.fill_some():
+                waiting.put(reference)
+            del stage
 
-    threads(os.getpid(), _FILLERS, "stage").submit(fill)
+    for _ in range(_FILLERS):
+        threading.Thread(target=fill, name="stage", daemon=True).start()
+    return waiting
