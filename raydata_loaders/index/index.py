@@ -107,7 +107,6 @@ class Index:
         self.num_files = len(self.starts) - 1
         self.num_samples = int(self.starts[-1])
         self._files = Intervals(self.starts)
-        self._parts = Intervals(self.arrays["part_starts"])
 
     def text(self, column: str, number: int) -> str:
         start, stop = self.arrays[f"{column}/ends"][number : number + 2]
@@ -146,6 +145,10 @@ class Index:
 
     def parts(self, column: str) -> np.ndarray:
         return self.arrays[f"part/{column}"].view(PART)[:, 0]
+
+    @functools.cached_property
+    def _parts(self) -> Intervals:
+        return Intervals(self.arrays["part_starts"])
 
     def parts_of(self, slots: np.ndarray) -> np.ndarray:
         return self._parts.of(slots)
