@@ -81,6 +81,7 @@ class CorpusMeta(NamedTuple):
     vocab_size: int
     encoding: str
     closing: Mapping[str, list[int]] = {}  # the special tokens that end each row of a text
+    null_rows: Mapping[str, Sequence[tuple[int, int]]] = {}  # the ids of chunks in which a text is null throughout
 
 
 class SentenceReader(Reader):
@@ -93,6 +94,7 @@ class SentenceReader(Reader):
         self._meta = CorpusMeta(**catalog.about.meta)
         self._text = self._meta.text
         self._closing = self._meta.closing
+        self._emptied: Mapping[str, Sequence[tuple[int, int]]] = {}  # the ids whose texts have no tokens at all
         self._is_pair = "target" in catalog.about.options
         self._keys = dict(zip(self._text, PAIR_KEYS if self._is_pair else self._text, strict=False))  # in a batch
         most = shaping.max_length
@@ -124,12 +126,20 @@ class SentenceReader(Reader):
         return int(catalog.derived("cut", [name, most], count, portable=True).open()["rows"][0])
 
     def as_saved(self, saved: Mapping[str, Any]) -> Reader:
-        """A run whose cut rows lost their closing tokens goes on so."""
-        if _CLOSED in saved or _CLOSED not in self.options():
-            return self
+        """A run whose cut rows lost their closing tokens goes on so, as does one whose `null_rows` had no tokens."""
         earlier = copy.copy(self)
-        earlier._closing = {}
-        return earlier
+        if _CLOSED not in saved and _CLOSED in self.options():
+            earlier._closing = {}
+            return earlier
+        earlier._emptied = self._meta.null_rows
+        return earlier if self._count_tokens() != saved.get("tokens") == earlier._count_tokens() else self
+
+    def _count_tokens(self) -> int:
+        count = self.catalog.about.counts.get("tokens", 0)
+        for name, spans in self._emptied.items():
+            starts, stops = np.array(spans).T
+            count -= int((stops - starts) @ self.catalog.light(f"{name}/length", starts))
+        return count
 
     def options(self) -> dict[str, Any]:
         meta, shaping, stored = self._meta, self._shaping, self.catalog.about.options
@@ -139,7 +149,7 @@ class SentenceReader(Reader):
             "text": self._text,
             "columns": meta.labels,
             "vocabulary and labels": meta.encoding,
-            "tokens": self.catalog.about.counts.get("tokens", 0),
+            "tokens": self._count_tokens(),
             "bucket_order": shaping.order,
             "bucket_structure": shaping.structure,
             "max_tokens": shaping.max_tokens,
@@ -189,6 +199,11 @@ class SentenceReader(Reader):
 
     def _lengths(self, name: str, ids: np.ndarray | None) -> np.ndarray:
         lengths = self.catalog.light(f"{name}/length", ids)
+        if name in self._emptied:
+            edges_passed = np.ravel(self._emptied[name]).searchsorted(
+                np.arange(len(lengths)) if ids is None else ids, side="right"
+            )
+            lengths = np.where(edges_passed % 2, 0, lengths)
         return np.minimum(lengths, self._most[name]) if name in self._most else lengths
 
     def lengths(self, ids: np.ndarray | None, key: str | None = None) -> np.ndarray:

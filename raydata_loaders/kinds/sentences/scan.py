@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ from raydata_loaders.kinds.sentences.aligned import aligned_blocks
 from raydata_loaders.kinds.sentences.chunks import ROW_NUMBER, ChunkWriter, Corpus
 
 PIECE_BYTES = 4 << 20
-_VERSION = 5  # Raise it when this scan alone would give another result for the same files.
+_VERSION = 6  # Raise it when this scan alone would give another result for the same files.
 
 
 class _Saved(NamedTuple):
@@ -55,14 +56,20 @@ def _count(cache: Cache, words: Sequence[str], classes: Sequence[str], chunks: S
 def _encode(
     text: Sequence[str], empty: Mapping[str, pa.Array], codebook: Codebook, chunks: list[_Saved], out: PartWriter
 ) -> Found:
-    """`empty` has the tokens of an empty text, for each of the `text` columns whose input was not ids."""
+    """`empty` has the tokens of an empty text, for each of the `text` columns whose input was not ids.
+
+    The result's `info` gives each chunk's number of rows, and the texts that got such tokens in place of only nulls.
+    """
     counts = Counter[str]()
+    filled: list[tuple[int, list[str]]] = []
     for chunk in chunks:
         table = load_table(out.cache, chunk.ref)
         columns: dict[str, Column | Ragged] = {ROW_NUMBER: Column.of(table[ROW_NUMBER].to_numpy() + chunk.rows_before)}
+        nulls = [name for name in empty if table[name].type != empty[name].type]
+        filled.append((table.num_rows, nulls))
         for name in text:
             tokens = table[name].combine_chunks()
-            if name in empty and tokens.type != empty[name].type:  # The chunk has only nulls there.
+            if name in nulls:
                 tokens = empty[name].take(np.zeros(len(tokens), np.int64))
             tokenizing = codebook.tokenizing if name in empty else None
             columns[batch_key(name)] = ids = tokenizing.encode(tokens, counts) if tokenizing else as_ragged(tokens)
@@ -70,7 +77,17 @@ def _encode(
         for name in codebook.dtypes:
             columns[batch_key(name)] = Column.of(codebook.encode_label(name, table[name], counts))
         out.add(columns)
-    return Found(0, counts=counts)
+    return Found(0, filled, counts)
+
+
+def _null_rows(chunks: Iterable[tuple[int, list[str]]]) -> dict[str, list[tuple[int, int]]]:
+    found = defaultdict(list)
+    start = 0
+    for rows, names in chunks:
+        for name in names:
+            found[batch_key(name)].append((start, start + rows))
+        start += rows
+    return dict(found)
 
 
 class SentenceScanner(Scanner):
@@ -181,7 +198,7 @@ class SentenceScanner(Scanner):
         for counted in run("Counting", calls) if uncounted or unlisted else ():
             tally.add(counted)
         codebook = Codebook.build(draft, tokenizing if words else None, corpus.labels, examples, tally)
-        second_pass(draft, run, functools.partial(_encode, corpus.text, empty), codebook, shares)
+        filled = second_pass(draft, run, functools.partial(_encode, corpus.text, empty), codebook, shares)
         codebook.finish(draft)
         draft.light = [ROW_NUMBER, *map(batch_key, corpus.columns)]
         closing = {name: (codebook.tokenizing or corpus.tokenizing_of(name)).closing for name in empty}
@@ -192,6 +209,8 @@ class SentenceScanner(Scanner):
             "encoding": digest([draft.tables, dtypes, tokenizing.subwords and tokenizing.subwords.summary_for_rows]),
             "closing": {batch_key(name): ids for name, ids in closing.items() if ids},
         }
+        if tokenizing.subwords and (null_rows := _null_rows(itertools.chain.from_iterable(filled))):
+            draft.meta["null_rows"] = null_rows
 
 
 class AlignedScanner(SentenceScanner):
