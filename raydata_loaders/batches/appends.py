@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from zlib_ng.zlib_ng import crc32
 
+from raydata_loaders.digests import checksum_of
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.index import NO_CHECKSUM
@@ -47,10 +47,7 @@ def record(reader: Reader) -> str:
 
 
 def _begins_with(catalog: Catalog, number: int, size: int, checksum: int) -> bool:
-    found = 0
-    for block in catalog.input(number).location.blocks(0, size):
-        found = crc32(block, found)
-    return found == checksum
+    return checksum_of(catalog.input(number).location.blocks(0, size)) == checksum
 
 
 def refuse_edits(reader: Reader, recorded: str) -> None:

@@ -8,8 +8,7 @@ import zlib
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
-
+from raydata_loaders.digests import checksum_of
 from raydata_loaders.errors import BadData
 from raydata_loaders.files.maps import check_if_local, map_local
 from raydata_loaders.files.parsers import refuse_stand_ins
@@ -58,10 +57,7 @@ def _fetched(scanner: Scanner, pieces: Sequence[Piece], limits: Limits) -> Gener
 
 
 def _checksum(piece: Piece) -> int:
-    value = 0
-    for block in piece.file.location.blocks(piece.start, piece.stop, 1 << 20):
-        value = crc32(block, value)
-    return value
+    return checksum_of(piece.file.location.blocks(piece.start, piece.stop, 1 << 20))
 
 
 def scan_pieces(

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from zlib_ng.zlib_ng import crc32
 
 from raydata_loaders.arrays import Coding
-from raydata_loaders.digests import digest
+from raydata_loaders.digests import checksum_of, digest
 from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.listing import STORE_MARK
 from raydata_loaders.files.location import Location, is_refusal
@@ -99,10 +98,7 @@ def is_store(folder: Location) -> bool:
 
 
 def checksum(blocks: Iterable[Any]) -> str:
-    value = 0
-    for block in blocks:
-        value = crc32(block, value)
-    return f"{value:08x}"
+    return f"{checksum_of(blocks):08x}"
 
 
 def fits_its_name(name: str, blocks: Iterable[Any]) -> bool:
