@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -87,6 +88,14 @@ class Ragged:
         """The final values of each, which may be views."""
         edges, values = bounds(self.lengths).tolist(), self.wide()
         return [values[row] for row in map(slice, edges, edges[1:])]
+
+
+class Chunked(NamedTuple):
+    """An array that is too large to hold, as a function that yields it in order."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: Callable[[], Iterable[np.ndarray]]
 
 
 def bounds(counts: np.ndarray | list[int]) -> np.ndarray:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from raydata_loaders.arrays import bounds, groups
+from raydata_loaders.arrays import Chunked, bounds, groups
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.files.spool import Spool
-from raydata_loaders.index.array_file import Arrays, Chunked
+from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.index import Index
 from raydata_loaders.index.protocols import Storage
 from raydata_loaders.index.store.writer import in_parts

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from raydata_loaders.arrays import Chunked
 from raydata_loaders.batches.selection import Choosable, Opens
-from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.pickling import WithoutCaches
 from raydata_loaders.plan.sorting import Sorted
 

@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.arrays import bounds
+from raydata_loaders.arrays import Chunked, bounds
 from raydata_loaders.batches import collating, generators, item_columns
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.planned import Planned
 from raydata_loaders.batches.selection import CHUNK
 from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.location import Location
-from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.reader import BadRows
 from raydata_loaders.options import Options

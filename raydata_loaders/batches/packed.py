@@ -14,7 +14,6 @@ from raydata_loaders.batches.planned import Scanned
 from raydata_loaders.batches.runs import LISTED_ORDER, Runs, StoredPacking
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError, Skipped, enforce_budget
-from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.reader import Read
 from raydata_loaders.kinds.tokens.reader import TokenReader
@@ -22,8 +21,8 @@ from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
 from raydata_loaders.plan.packing import PACKINGS, TABLES_VERSION, Packing, Pieces
 from raydata_loaders.plan.sketch import FLOATS
+from raydata_loaders.plan.sorting import parts
 
-_CHUNK = 1 << 21
 _ROW_BYTES = 24  # for each token, in three tensors of int64
 _REQUEST_TOKENS = 1 << 19  # From about here on, a request's bytes cost more than its latency.
 
@@ -96,9 +95,8 @@ class Packed(Scanned):
 
     def documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The ids and lengths of all, a chunk at a time."""
-        total = len(self.selection)
-        for start in range(0, total, _CHUNK):
-            ids = self._ids(np.arange(start, min(total, start + _CHUNK)))
+        for part in parts(len(self.selection)):
+            ids = self._ids(np.arange(part.start, part.stop))
             yield ids, self.reader.lengths(ids)
 
     def _pack(self) -> dict[str, Any]:
@@ -108,7 +106,7 @@ class Packed(Scanned):
             return (lengths * (lengths <= seq_len) if masked else lengths for _, lengths in self.documents())
 
         too_long = [ids[lengths > seq_len] for ids, lengths in self.documents()] if masked else []
-        tables = {name: Chunked(*table) for name, table in PACKINGS[self.packing].tables(fitting, seq_len).items()}
+        tables = PACKINGS[self.packing].tables(fitting, seq_len)
         return {**tables, "too_long": np.concatenate([np.zeros(0, np.int64), *too_long])}
 
     @functools.cached_property

@@ -8,12 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from raydata_loaders.arrays import bounds, groups, ranges
+from raydata_loaders.arrays import Chunked, bounds, groups, ranges
 from raydata_loaders.batches.classes import Classes
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.batches.selection import CHUNK
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.plan.packing import Pieces
 from raydata_loaders.plan.sorting import PART
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.arrays import bounds, sum_by_row
+from raydata_loaders.arrays import Chunked, bounds, sum_by_row
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.digests import digest
-from raydata_loaders.index.array_file import Arrays, Chunked
+from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.reader import Reader
 from raydata_loaders.options import Options

@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 from typing_extensions import Self
 
-from raydata_loaders.index.array_file import Arrays, Chunked
+from raydata_loaders.arrays import Chunked
+from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.metadata import SampleColumn, texts
 from raydata_loaders.index.narrow_ids import NarrowIds
 from raydata_loaders.index.reader import Reader

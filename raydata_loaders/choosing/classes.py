@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from zlib_ng.zlib_ng import crc32
 
+from raydata_loaders.arrays import Chunked
 from raydata_loaders.batches.by_class import Shares
 from raydata_loaders.batches.classes import Classes
 from raydata_loaders.batches.selection import CHUNK
@@ -21,7 +22,6 @@ from raydata_loaders.choosing.subsets import Unit
 from raydata_loaders.columns.keys import key_hashes
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, some
-from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.options import whole
 

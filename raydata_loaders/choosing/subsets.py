@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
+from raydata_loaders.arrays import Chunked
 from raydata_loaders.batches.selection import CHUNK, Choosable, Selection
 from raydata_loaders.choosing.expressions import Predicate
 from raydata_loaders.choosing.metadata import looked_up, plain
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, some
-from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.metadata import Lookup, SampleColumn
 from raydata_loaders.index.narrow_ids import dtype_below
 from raydata_loaders.plan import split

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata_loaders.arrays import Chunked
 from raydata_loaders.columns.cells import for_people
 from raydata_loaders.columns.keys import UNORDERED
 from raydata_loaders.columns.record import Record, unpack
@@ -17,7 +18,6 @@ from raydata_loaders.columns.schema import KEY, ROW, Schema
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.listing import STORE_MARK, File, Listing
 from raydata_loaders.files.location import Location, stat_of
-from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
 from raydata_loaders.index.store import checked

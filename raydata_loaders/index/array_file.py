@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders.arrays import ranges
+from raydata_loaders.arrays import Chunked, ranges
 from raydata_loaders.errors import StorageError
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.maps import is_far
@@ -32,14 +32,6 @@ _FENCES = "#fences"
 
 # JSON-able: the file's `seed`, and of its `arrays` the offset, dtype, shape and any summary.
 Contents = dict[str, Any]
-
-
-class Chunked(NamedTuple):
-    """An array that is too large to hold, as a function that yields it in order."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    chunks: Callable[[], Iterable[np.ndarray]]
 
 
 class Summary(NamedTuple):

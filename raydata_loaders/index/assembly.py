@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from raydata_loaders.arrays import bounds
+from raydata_loaders.arrays import Chunked, bounds
 from raydata_loaders.files.prefetch import held
 from raydata_loaders.files.regions import REGION, count_pieces
-from raydata_loaders.index.array_file import Chunked, discard
+from raydata_loaders.index.array_file import discard
 from raydata_loaders.index.catalog import Places
 from raydata_loaders.index.index import NO_CHECKSUM, PART, by_file, hash_files, text_column
 from raydata_loaders.index.parts import Checks, FileRef, Part, Span

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32_combine
 
+from raydata_loaders.arrays import Chunked
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData, LoaderError, enforce_budget
 from raydata_loaders.files.listing import Listing
-from raydata_loaders.index.array_file import Arrays, Chunked
+from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.assembly import assemble
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.catalog import Catalog, Places

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from raydata_loaders.arrays import Chunked
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import StorageError
 from raydata_loaders.files.disk import staging_folder
@@ -25,7 +26,7 @@ from raydata_loaders.files.location import Location, resolve, resolve_output
 from raydata_loaders.files.locks import local_lock
 from raydata_loaders.files.private import close_to_others, make_private
 from raydata_loaders.files.stage import mapped
-from raydata_loaders.index.array_file import Arrays, ArrayWriter, Chunked, discard, is_paged
+from raydata_loaders.index.array_file import Arrays, ArrayWriter, discard, is_paged
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.options import Limits, Options
 

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from raydata_loaders.arrays import Chunked
 from raydata_loaders.errors import BadData, Skipped
 from raydata_loaders.files.listing import File, Listing, shown_path
 from raydata_loaders.files.regions import checksums
 from raydata_loaders.formats.records import counted_in
-from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.index import About
 from raydata_loaders.index.linked import Stats

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydata_loaders.arrays import bounds, groups, ranges
+from raydata_loaders.arrays import Chunked, bounds, groups, ranges
 from raydata_loaders.plan.shuffle import permute_many
 from raydata_loaders.plan.sorting import Columns, Sorted
 from raydata_loaders.plan.templates import best_fit
@@ -23,8 +23,6 @@ TABLES_VERSION = 1  # Raise it when the tables get another layout, since the cac
 
 # Gives all documents' lengths as int64, a chunk at a time, as often as it is called. A length of 0 gets no place.
 Lengths = Callable[[], Iterable[np.ndarray]]
-# An array's dtype and shape, and a function that yields it in order.
-Table = tuple[str, tuple[int, ...], Callable[[], Iterable[np.ndarray]]]
 
 
 class Pieces(NamedTuple):
@@ -56,8 +54,8 @@ def overlaps(edges: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Pieces
     return Pieces(counts, documents, low - begins, np.minimum(edges[documents + 1], stops.repeat(counts)) - low)
 
 
-def _table(values: np.ndarray) -> Table:
-    return values.dtype.name, values.shape, lambda: [values]
+def _table(values: np.ndarray) -> Chunked:
+    return Chunked(values.dtype.name, values.shape, lambda: [values])
 
 
 def _edges(sizes: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -77,7 +75,7 @@ class Packing(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def tables(lengths: Lengths, seq_len: int) -> dict[str, Table]: ...
+    def tables(lengths: Lengths, seq_len: int) -> dict[str, Chunked]: ...
 
     @abc.abstractmethod
     def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None, strided: bool = False) -> Pieces:
@@ -91,7 +89,7 @@ class Concat(Packing):
     """The documents end to end, cut into rows. Only the last row has padding."""
 
     @staticmethod
-    def tables(lengths: Lengths, seq_len: int) -> dict[str, Table]:
+    def tables(lengths: Lengths, seq_len: int) -> dict[str, Chunked]:
         documents = tokens = cut = 0
         for chunk in lengths():
             edges = tokens + bounds(chunk)
@@ -100,7 +98,7 @@ class Concat(Packing):
         rows = -(-tokens // seq_len)
         return {
             "totals": _table(np.array(Totals(rows, documents, tokens, cut, rows))),
-            "edges": ("int64", (documents + 1,), lambda: _edges(lengths())),
+            "edges": Chunked("int64", (documents + 1,), lambda: _edges(lengths())),
         }
 
     def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None, strided: bool = False) -> Pieces:
@@ -112,7 +110,7 @@ class Unpacked(Packing):
     """Each document begins a row, and takes as many as it needs. No row has two."""
 
     @staticmethod
-    def tables(lengths: Lengths, seq_len: int) -> dict[str, Table]:
+    def tables(lengths: Lengths, seq_len: int) -> dict[str, Chunked]:
         count = documents = tokens = cut = rows = 0
         for chunk in lengths():
             count += len(chunk)
@@ -122,8 +120,8 @@ class Unpacked(Packing):
             rows += int((-(-chunk // seq_len)).sum())
         return {
             "totals": _table(np.array(Totals(rows, documents, tokens, cut, rows))),
-            "edges": ("int64", (count + 1,), lambda: _edges(lengths())),
-            "row_starts": ("int64", (count + 1,), lambda: _edges(-(-chunk // seq_len) for chunk in lengths())),
+            "edges": Chunked("int64", (count + 1,), lambda: _edges(lengths())),
+            "row_starts": Chunked("int64", (count + 1,), lambda: _edges(-(-chunk // seq_len) for chunk in lengths())),
         }
 
     def pieces(self, rows: np.ndarray, epochs: np.ndarray, seed: int | None, strided: bool = False) -> Pieces:
@@ -159,7 +157,7 @@ class BestFit(Packing):
         self._permutations = functools.lru_cache(4)(functools.partial(_permutations, tables["kind_sizes"]))
 
     @staticmethod
-    def tables(lengths: Lengths, seq_len: int) -> dict[str, Table]:
+    def tables(lengths: Lengths, seq_len: int) -> dict[str, Chunked]:
         histogram = np.zeros(seq_len, np.int64)
         count = documents = tokens = cut = full = 0
         for chunk in lengths():
@@ -174,8 +172,8 @@ class BestFit(Packing):
         dtype = "uint32" if count <= 1 << 32 else "int64"
         return {
             **{name: _table(values) for name, values in small.items()},
-            "full_starts": ("int64", (count + 1,), lambda: _edges(chunk // seq_len for chunk in lengths())),
-            "members": (dtype, (int(histogram.sum()) + 1,), lambda: BestFit._members(lengths, seq_len, dtype)),
+            "full_starts": Chunked("int64", (count + 1,), lambda: _edges(chunk // seq_len for chunk in lengths())),
+            "members": Chunked(dtype, (int(histogram.sum()) + 1,), lambda: BestFit._members(lengths, seq_len, dtype)),
         }
 
     @staticmethod

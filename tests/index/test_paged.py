@@ -9,10 +9,10 @@ import pyarrow.fs as pafs
 import pytest
 
 import raydata_loaders as rl
+from raydata_loaders.arrays import Chunked
 from raydata_loaders.files import disk, maps
 from raydata_loaders.files.location import resolve
 from raydata_loaders.files.requests import metering
-from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.paged import Paged
 from raydata_loaders.options import Limits

@@ -17,10 +17,9 @@ import numpy as np
 import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
-from raydata_loaders.arrays import Coding, Column, Ragged, bounds
+from raydata_loaders.arrays import Chunked, Coding, Column, Ragged, bounds
 from raydata_loaders.files.regions import MARK_BYTES, checksums, piece_seeds
 from raydata_loaders.files.spool import Spool
-from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.parts import Checks, FileRef, Part, Span, Stored
 from raydata_loaders.index.store import shards
 

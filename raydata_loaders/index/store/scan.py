@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.arrays import Column, bounds
+from raydata_loaders.arrays import Chunked, Column, bounds
 from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.files.location import Location, Stat, is_refusal
 from raydata_loaders.files.stage import mapped
-from raydata_loaders.index.array_file import Chunked
 from raydata_loaders.index.index import About
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner

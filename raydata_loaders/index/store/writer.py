@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from raydata_loaders.arrays import Chunked
 from raydata_loaders.errors import LoaderError, Skipped
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
 from raydata_loaders.files.spool import Spool
-from raydata_loaders.index.array_file import Arrays, ArrayWriter, Chunked
+from raydata_loaders.index.array_file import Arrays, ArrayWriter
 from raydata_loaders.index.store import checked
 from raydata_loaders.index.store.folder import SCRATCH
 from raydata_loaders.index.store.manifest import (

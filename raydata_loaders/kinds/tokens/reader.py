@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_loaders import buffers
-from raydata_loaders.arrays import Column, Ragged, bounds
+from raydata_loaders.arrays import Chunked, Column, Ragged, bounds
 from raydata_loaders.errors import LoaderError, Skipped
 from raydata_loaders.formats.records import counted_in
-from raydata_loaders.index.array_file import Arrays, Chunked
+from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Fetched, Gatherer, Items, copy_all
 from raydata_loaders.index.metadata import SampleColumn
