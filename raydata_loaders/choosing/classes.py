@@ -18,7 +18,7 @@ from raydata_loaders.batches.by_class import Shares
 from raydata_loaders.batches.classes import Classes
 from raydata_loaders.batches.selection import CHUNK
 from raydata_loaders.choosing.metadata import Metadata, looked_up
-from raydata_loaders.choosing.subsets import Unit
+from raydata_loaders.choosing.subsets import SplitUnit
 from raydata_loaders.columns.keys import key_hashes
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, some
@@ -45,7 +45,7 @@ def _distinct(name: str, column: SampleColumn, ids: np.ndarray) -> tuple[pa.Arra
     return coded.dictionary.filter(used), which if used.all() else (used.cumsum() - 1)[which]
 
 
-def by_column(metadata: Metadata, name: str) -> Unit:
+def by_column(metadata: Metadata, name: str) -> SplitUnit:
     """A value goes by how it is spelt, so 7 keeps its side if new rows make its column one of decimals or of text."""
     if name == "id":
         raise LoaderError(
@@ -60,7 +60,7 @@ def by_column(metadata: Metadata, name: str) -> Unit:
             return key_hashes(values.cast(pa.large_binary()))[which]
         return key_hashes(pc.utf8_trim_whitespace(values.cast(pa.large_string())))[which]
 
-    return Unit({"by": name, "column": True}, repr(name), f"values of {name!r}", names, names, digest(column.key))
+    return SplitUnit({"by": name, "column": True}, repr(name), f"values of {name!r}", names, names, digest(column.key))
 
 
 def _class_names(name: str, values: pa.Array) -> list[Any]:

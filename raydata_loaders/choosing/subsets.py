@@ -117,7 +117,7 @@ def selected(samples: S, given: Any, invert: bool) -> S:
     return _narrowed(samples, test, key, note, "Take the ids from the column 'id' of this loader's metadata()")
 
 
-class Unit(NamedTuple):
+class SplitUnit(NamedTuple):
     """What a split keeps together. `note` stands for it in a fingerprint, and `name` and `plural` in a message."""
 
     note: dict[str, Any]
@@ -128,23 +128,23 @@ class Unit(NamedTuple):
     column_key: str | None = None  # if it is the value of a column
 
 
-def own_unit(samples: Choosable, by: str | None) -> Unit:
+def own_unit(samples: Choosable, by: str | None) -> SplitUnit:
     """A sample, or one of the reader's `groupings`. An item goes by its index, which survives additions at the end."""
     if not isinstance(samples, Selection):
-        return Unit({}, "sample", "samples", functools.partial(draws.hashes, draws.key("index")), None)
+        return SplitUnit({}, "sample", "samples", functools.partial(draws.hashes, draws.key("index")), None)
     reader, name = samples.reader, by or "sample"
     reader.check_split(by)
     groups = None if by is None else functools.partial(reader.groups, by)
-    return Unit({"by": by}, name, f"{name}s", functools.partial(reader.names, by), groups)
+    return SplitUnit({"by": by}, name, f"{name}s", functools.partial(reader.names, by), groups)
 
 
-def _part(samples: S, unit: Unit, note: dict[str, Any], build: Callable[[int], Chunked]) -> S:
+def _part(samples: S, unit: SplitUnit, note: dict[str, Any], build: Callable[[int], Chunked]) -> S:
     key = note if unit.column_key is None else [note, unit.column_key]
     kept = samples.cached("split", key, lambda: {"ids": build(note["part"])}, portable=unit.column_key is None)
     return samples.part(kept, note)
 
 
-def split_by_count(samples: S, sizes: Sequence[float], unit: Unit, seed: int) -> list[S]:
+def split_by_count(samples: S, sizes: Sequence[float], unit: SplitUnit, seed: int) -> list[S]:
     groups_of = unit.groups
     if groups_of is not None:
         groups = np.unique(np.concatenate([np.unique(groups_of(ids)) for ids in samples.chunks()]))
@@ -160,7 +160,7 @@ def split_by_count(samples: S, sizes: Sequence[float], unit: Unit, seed: int) ->
     return [_part(samples, unit, note, build) for note in notes]
 
 
-def split_by_name(samples: S, sizes: Sequence[float], unit: Unit, seed: int) -> list[S]:
+def split_by_name(samples: S, sizes: Sequence[float], unit: SplitUnit, seed: int) -> list[S]:
     shares, depth = split.fractions(sizes), len(samples.splits)
     chunks = functools.partial(samples.chunks, _NAMED if unit.column_key is None else CHUNK)
 

@@ -25,7 +25,7 @@ from raydata_loaders.files.maps import check_unchanged
 from raydata_loaders.files.prefetch import REQUEST_BYTES, held
 from raydata_loaders.files.requests import Requests, Traffic, metering
 from raydata_loaders.files.streams import Stretch, in_memory
-from raydata_loaders.formats.tars import Member
+from raydata_loaders.formats.tars import TarMember
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.scanner import Draft
@@ -51,7 +51,7 @@ class Blob(NamedTuple):
     size: int
 
 
-def of_members(members: Sequence[Member]) -> dict[str, Column | Ragged]:
+def of_members(members: Sequence[TarMember]) -> dict[str, Column | Ragged]:
     """The columns for blobs that are read where they lie in their input."""
     offsets, sizes = np.array([(member.offset, member.size) for member in members], np.int64).T
     return {_OFFSET: Column.of(offsets), _SIZE: Column.of(sizes)}

@@ -1,6 +1,6 @@
 """How the texts and labels of a corpus become numbers. That is decided once, when all of its rows have been seen.
 
-A scan saves its rows in chunks, counts what those hold in a `Tally`, builds a `Codebook`, and encodes each chunk.
+A scan saves its rows in chunks, counts what those hold in a `ValueCounts`, builds a `Codebook`, and encodes each chunk.
 """
 
 from __future__ import annotations
@@ -50,19 +50,19 @@ def unpacked_schema(packed: str) -> pa.Schema:
 
 
 @dataclass
-class Tally:
+class ValueCounts:
     """How often each token occurs in some rows, and the distinct `values` of their columns of classes."""
 
     tokens: list[pa.Table] = field(default_factory=list)
     values: dict[str, set[str]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tokens: Iterable[pa.LargeListArray], classes: Mapping[str, pa.Array | pa.ChunkedArray]) -> Tally:
+    def of(cls, tokens: Iterable[pa.LargeListArray], classes: Mapping[str, pa.Array | pa.ChunkedArray]) -> ValueCounts:
         counted = (pc.value_counts(lists.flatten()) for lists in tokens)
         tables = [pa.table({"token": each.field(0), "count": each.field(1)}) for each in counted]
         return cls(tables, {name: set(spelt.unique().to_pylist()) for name, spelt in classes.items()})
 
-    def add(self, other: Tally) -> None:
+    def add(self, other: ValueCounts) -> None:
         self.tokens += other.tokens
         if len(self.tokens) > _UNSUMMED_TABLES:
             self.tokens = [self.token_counts()]
@@ -93,7 +93,7 @@ class Codebook:
         tokenizing: Tokenizing | None,
         listed: Classes,
         examples: Mapping[str, labels.Examples],
-        tally: Tally,
+        tally: ValueCounts,
     ) -> Codebook:
         """`listed` has the user's own classes. `draft` is told what is doubtful about the others."""
         if tokenizing and tokenizing.builds_vocab:

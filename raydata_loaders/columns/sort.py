@@ -34,7 +34,7 @@ _MARKS = 32  # in a shard, on average
 _BATCH_BYTES = 128 << 10
 
 
-class Sorting(NamedTuple):
+class SortOptions(NamedTuple):
     """Rows go by their `key`, or with `shuffle` by its hash, and with no key at random. Files lie in `folder`."""
 
     folder: Location
@@ -57,7 +57,7 @@ class SortedFile(NamedTuple):
     checksum: int
 
 
-class Run(NamedTuple):
+class SortedRun(NamedTuple):
     """Files that follow each other in the order. A mark is a value of the order, and the bytes that it stands for."""
 
     files: list[SortedFile]
@@ -72,7 +72,7 @@ class KeyRange(NamedTuple):
     high: Any
 
 
-def _sorted(chunk: Chunk, how: Sorting) -> Chunk:
+def _sorted(chunk: Chunk, how: SortOptions) -> Chunk:
     by = pa.table({"order": chunk.table[ORDER], **({"key": chunk.table[how.key]} if how.key and how.shuffle else {})})
     order = pc.sort_indices(by, [(name, "ascending") for name in by.column_names]).to_numpy()
     chunk = chunk if (np.diff(order) == 1).all() else chunk._replace(table=chunk.table.take(order))
@@ -81,7 +81,7 @@ def _sorted(chunk: Chunk, how: Sorting) -> Chunk:
     return chunk
 
 
-def write_sorted(chunk: Chunk, how: Sorting) -> SortedFile:
+def write_sorted(chunk: Chunk, how: SortOptions) -> SortedFile:
     table, name = chunk.table, f"{uuid.uuid4().hex}.arrow"
     batches = table.to_batches(max(1, table.num_rows * _BATCH_BYTES // max(1, table.nbytes)))
     batches = [batch for batch in batches if batch.num_rows]
@@ -94,7 +94,7 @@ def write_sorted(chunk: Chunk, how: Sorting) -> SortedFile:
     return SortedFile(name, chunk.schema, order[0].as_py(), order[-1].as_py(), int(offsets[-1]), crc32(directory))
 
 
-def start_run(chunk: Chunk, how: Sorting) -> Run:
+def start_run(chunk: Chunk, how: SortOptions) -> SortedRun:
     if how.key is None:
         hashed = np.random.default_rng().integers(0, 1 << 64, chunk.table.num_rows, np.uint64)
     else:
@@ -110,10 +110,10 @@ def start_run(chunk: Chunk, how: Sorting) -> Run:
     marked = np.flatnonzero(hashes(1, hashed) % np.uint64(unit) < sizes.astype(np.uint64))
     marks = list(zip(order.take(marked).to_pylist(), np.maximum(sizes[marked], unit).tolist(), strict=True))
     schema = Schema(chunk.schema.rows, (*chunk.schema.fields, by))
-    return Run([write_sorted(_sorted(Chunk(schema, chunk.table.append_column(ORDER, order)), how), how)], marks)
+    return SortedRun([write_sorted(_sorted(Chunk(schema, chunk.table.append_column(ORDER, order)), how), how)], marks)
 
 
-def _cuts(runs: Sequence[Run], shard_bytes: int) -> list[Any]:
+def _cuts(runs: Sequence[SortedRun], shard_bytes: int) -> list[Any]:
     cuts, size, last = [], 0, None
     for value, weight in sorted(mark for run in runs for mark in run.marks):
         if size >= shard_bytes and value != last:
@@ -123,13 +123,13 @@ def _cuts(runs: Sequence[Run], shard_bytes: int) -> list[Any]:
     return cuts
 
 
-def _reaches(runs: Sequence[Run], cuts: Sequence[Any]) -> Iterator[tuple[SortedFile, int, int]]:
+def _reaches(runs: Sequence[SortedRun], cuts: Sequence[Any]) -> Iterator[tuple[SortedFile, int, int]]:
     """Each file, with the first stretch that it reaches into and the first that it does not."""
     for file in (file for run in runs for file in run.files):
         yield file, bisect.bisect(cuts, file.low), bisect.bisect(cuts, file.high) + 1
 
 
-def too_many(runs: Sequence[Run], shard_bytes: int) -> bool:
+def too_many(runs: Sequence[SortedRun], shard_bytes: int) -> bool:
     cuts = _cuts(runs, shard_bytes)
     changes = np.zeros(len(cuts) + 2, np.int64)
     for _, start, stop in _reaches(runs, cuts):
@@ -137,7 +137,7 @@ def too_many(runs: Sequence[Run], shard_bytes: int) -> bool:
     return len(runs) > MOST_FILES and changes.cumsum().max() > MOST_FILES
 
 
-def stretches(runs: Sequence[Run], shard_bytes: int) -> list[KeyRange]:
+def stretches(runs: Sequence[SortedRun], shard_bytes: int) -> list[KeyRange]:
     """The whole order, in stretches of about `shard_bytes`. Where they end does not depend on the blocks."""
     cuts = _cuts(runs, shard_bytes)
     found = [KeyRange([], low, high) for low, high in itertools.pairwise([None, *cuts, None])]
@@ -172,7 +172,7 @@ def _read(file: SortedFile, stretch: KeyRange, folder: Location) -> Chunk:
     return Chunk(file.schema, table[_below(order, stretch.low, 0) : _below(order, stretch.high, len(order))])
 
 
-def merged(stretch: KeyRange, schema: Schema, how: Sorting) -> Chunk:
+def merged(stretch: KeyRange, schema: Schema, how: SortOptions) -> Chunk:
     """Its rows in order, with the columns and types of `schema`."""
     chunks = each(lambda file: _read(file, stretch, how.folder), stretch.files, 32 if how.folder.remote else 1)
     table = pa.concat_tables(conformed(chunk, schema).table for chunk in chunks).combine_chunks()

@@ -27,7 +27,7 @@ class Varies(enum.IntEnum):
 
 
 @dataclass(frozen=True, repr=False)
-class Origin:
+class DatasetOrigin:
     """What a reader's Dataset was made from: `batches(options)` gives the same rows under a loader's plan."""
 
     batches: Callable[[DatasetOptions], Batches]

@@ -11,7 +11,7 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
-from raydata_loaders.datasets.executions import Origin
+from raydata_loaders.datasets.executions import DatasetOrigin
 from raydata_loaders.datasets.guards import GuardedSource
 from raydata_loaders.runtime.ray import sending
 
@@ -38,7 +38,9 @@ def _blocks(make: Callable[[], pa.Table]) -> Iterator[pa.Table]:
 
 
 class _Functions(GuardedSource):
-    def __init__(self, name: str, makers: Callable[[], Makers], rows: Sequence[int], origin: Origin | None) -> None:
+    def __init__(
+        self, name: str, makers: Callable[[], Makers], rows: Sequence[int], origin: DatasetOrigin | None
+    ) -> None:
         super().__init__(origin)
         self._name, self._makers, self._rows = name, makers, rows
 
@@ -59,7 +61,11 @@ class _Functions(GuardedSource):
 
 
 def from_functions(
-    name: str, makers: Callable[[], Makers], rows: Sequence[int], origin: Origin | None = None, **remote_args: Any
+    name: str,
+    makers: Callable[[], Makers],
+    rows: Sequence[int],
+    origin: DatasetOrigin | None = None,
+    **remote_args: Any,
 ) -> ray.data.Dataset:
     """One task and one block for each of `makers()`, with `rows` rows. Ray calls `makers` whenever it plans."""
     with warnings.catch_warnings():

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray.data
 
-from raydata_loaders.datasets.executions import Origin, Varies
+from raydata_loaders.datasets.executions import DatasetOrigin, Varies
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.runtime.ray import internals
 
@@ -21,7 +21,7 @@ _USE_SUBSET = "Split a loader of the same files, and pass each part to the reade
 class GuardedSource(ray.data.Datasource):
     """A reader's source. Datasets that have none in their plan are left as Ray has them."""
 
-    def __init__(self, origin: Origin | None) -> None:
+    def __init__(self, origin: DatasetOrigin | None) -> None:
         super().__init__()
         self.origin = origin
 

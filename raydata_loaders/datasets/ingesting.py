@@ -15,7 +15,7 @@ from raydata_loaders.columns import sort as sorting
 from raydata_loaders.columns.arrow_types import chunk_of
 from raydata_loaders.columns.cells import Chunk
 from raydata_loaders.columns.schema import ORDER, Schema, finished, join_all
-from raydata_loaders.columns.sort import KeyRange, Run, SortedFile, Sorting
+from raydata_loaders.columns.sort import KeyRange, SortedFile, SortedRun, SortOptions
 from raydata_loaders.columns.table_store import TableIndex, TableShard, alike, store_chunk
 from raydata_loaders.datasets.pipeline import Outcome, Step, keep_every_block, write_through
 from raydata_loaders.datasets.preparing import Prepared
@@ -65,17 +65,17 @@ def _run(dataset: ray.data.Dataset, step: Step, folder: Location) -> Outcome:
     return outcome
 
 
-def _merge_to_file(stretch: KeyRange, shared: tuple[Schema, Sorting]) -> SortedFile:
+def _merge_to_file(stretch: KeyRange, shared: tuple[Schema, SortOptions]) -> SortedFile:
     return sorting.write_sorted(sorting.merged(stretch, *shared), shared[1])
 
 
-def _merge_to_shard(folder: Location, stretch: KeyRange, shared: tuple[Schema, Sorting]) -> TableShard:
+def _merge_to_shard(folder: Location, stretch: KeyRange, shared: tuple[Schema, SortOptions]) -> TableShard:
     schema, how = shared
     without_order = Schema(schema.rows, tuple(field for field in schema.fields if field.name != ORDER))
     return store_chunk(folder, sorting.merged(stretch, schema, how), without_order, how.key)
 
 
-def _in_order(runs: list[Run], how: Sorting, folder: Location, run: Runner) -> Iterator[TableShard]:
+def _in_order(runs: list[SortedRun], how: SortOptions, folder: Location, run: Runner) -> Iterator[TableShard]:
     shared = finished(join_all(file.schema for each_run in runs for file in each_run.files)), how
 
     def merging(task: Callable[..., Any], stretches: Sequence[KeyRange]) -> Iterator[Any]:
@@ -89,7 +89,7 @@ def _in_order(runs: list[Run], how: Sorting, folder: Location, run: Runner) -> I
         files = iter(list(merging(_merge_to_file, [stretch for stretches in planned for stretch in stretches])))
         delete_files(how.folder, [file.name for done in runs for file in done.files])
         runs = [
-            Run(list(itertools.islice(files, len(stretches))), [mark for done in group for mark in done.marks])
+            SortedRun(list(itertools.islice(files, len(stretches))), [mark for done in group for mark in done.marks])
             for group, stretches in zip(groups, planned, strict=True)
         ]
     return merging(functools.partial(_merge_to_shard, folder), sorting.stretches(runs, how.shard_bytes))
@@ -101,7 +101,7 @@ def write_table_store(
     folder = resolve_output(out, None)
     with writing(folder), scratch_folder(folder) as scratch, runner(Options()) as run:
         cluster.check_shared(folder / STORE_MARK, {}, "out")
-        index, how = TableIndex(folder, key), Sorting(scratch, key, shuffle, shard_bytes)
+        index, how = TableIndex(folder, key), SortOptions(scratch, key, shuffle, shard_bytes)
         unsorted = key is None and not shuffle
         keep = functools.partial(store_chunk, folder) if unsorted else functools.partial(sorting.start_run, how=how)
         try:

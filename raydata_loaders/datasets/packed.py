@@ -9,7 +9,7 @@ import ray.data
 
 from raydata_loaders.arrays import Column
 from raydata_loaders.batches.packed import Packed
-from raydata_loaders.datasets.executions import Draw, Origin
+from raydata_loaders.datasets.executions import DatasetOrigin, Draw
 from raydata_loaders.datasets.reading import dataset_from
 from raydata_loaders.errors import enforce_budget
 from raydata_loaders.index.gather import Gatherer
@@ -34,5 +34,5 @@ def _rows(packed: Packed, ids: np.ndarray, draw: Draw) -> Rows:
 def packed_dataset(packed: Packed, options: DatasetOptions) -> ray.data.Dataset:
     warn_of(packed.skipped(), packed.notices())
     row_bytes = packed.seq_len * (12 if options.narrow else 24)
-    rows, origin = functools.partial(_rows, packed), Origin(packed.with_options, options, packed=True)
+    rows, origin = functools.partial(_rows, packed), DatasetOrigin(packed.with_options, options, packed=True)
     return dataset_from("Tokens", rows, packed.num_samples, row_bytes, origin, packed.runs)

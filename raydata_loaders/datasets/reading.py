@@ -15,7 +15,7 @@ from raydata_loaders.batches.rows import RowBatches, named, rows_of
 from raydata_loaders.batches.runs import Runs, slots_in_order
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.datasets.arrow import table_of
-from raydata_loaders.datasets.executions import Draw, Executions, Origin, PendingDraw
+from raydata_loaders.datasets.executions import DatasetOrigin, Draw, Executions, PendingDraw
 from raydata_loaders.datasets.functions import Makers, PerWorker, from_functions
 from raydata_loaders.errors import enforce_budget
 from raydata_loaders.index.array_file import Arrays
@@ -46,7 +46,9 @@ def _makers(kept: PerWorker, blocks: int, executions: Executions) -> Makers:
     return [functools.partial(_block, kept, number, draw) for number in range(blocks)]
 
 
-def dataset_from(name: str, make: MakeRows, count: int, row_bytes: int, origin: Origin, runs: Runs) -> ray.data.Dataset:
+def dataset_from(
+    name: str, make: MakeRows, count: int, row_bytes: int, origin: DatasetOrigin, runs: Runs
+) -> ray.data.Dataset:
     """`count` rows of about `row_bytes` each. A shuffled block is a stretch of the permutation, read where it lies."""
     options = origin.options
     # A power of two, so that usual batch sizes divide it, and enough blocks for every CPU to have some.
@@ -89,5 +91,5 @@ def dataset_of(selection: Selection, options: DatasetOptions) -> ray.data.Datase
     if members is not None and runs.length > 1 and catalog.layout is not None:
         members = slots_in_order(selection)
     rows = _Samples(selection, members, options, runs)
-    origin = Origin(functools.partial(RowBatches, selection), options)
+    origin = DatasetOrigin(functools.partial(RowBatches, selection), options)
     return dataset_from(catalog.about.recipe.title(), rows, len(selection), reader.row_bytes(), origin, runs)

@@ -23,7 +23,7 @@ from raydata_loaders.files.prefetch import in_requests
 from raydata_loaders.files.ranges import join_ranges
 from raydata_loaders.files.regions import Checker, Regions
 from raydata_loaders.files.requests import Requests
-from raydata_loaders.files.stage import Stage
+from raydata_loaders.files.stage import StagedCopy
 from raydata_loaders.options import Limits
 
 _TRIES = 3  # for a range that fails its checksum, which may have happened on the way
@@ -43,7 +43,7 @@ class Fetcher:
         self,
         regions: Regions,
         limits: Limits,
-        stage: Stage | None,
+        stage: StagedCopy | None,
         damaged: Callable[[int, int, int], Exception],
         threads: str = "fetch",
     ) -> None:

@@ -135,7 +135,7 @@ def mapped(file: File, checksum: int, limits: Limits) -> np.ndarray | None:
 
 
 def staged_size(sizes: np.ndarray) -> int:
-    """The room that a `Stage` of regions of these sizes takes, at most."""
+    """The room that a `StagedCopy` of regions of these sizes takes, at most."""
     return int((-(-sizes // _PIECE)).sum()) * (_PIECE + 5)
 
 
@@ -172,7 +172,7 @@ class SparseCopy(NamedTuple):
         _write(self.location.path, parts)
 
 
-class Stage:
+class StagedCopy:
     """Some remote regions end to end in one sparse file, which one process on the node fills.
 
     After them come checksums for the regions that have none of their own, and then a byte for each chunk, which is set
@@ -279,9 +279,9 @@ class Stage:
 
 
 @functools.cache
-def _waiting_stages(process: int) -> queue.SimpleQueue[weakref.ref[Stage]]:
+def _waiting_stages(process: int) -> queue.SimpleQueue[weakref.ref[StagedCopy]]:
     """A stage is held only during a round, so its filling ends soon after its loader is dropped."""
-    waiting = queue.SimpleQueue[weakref.ref[Stage]]()
+    waiting = queue.SimpleQueue[weakref.ref[StagedCopy]]()
 
     def fill() -> None:
         while True:

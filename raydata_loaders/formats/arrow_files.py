@@ -17,7 +17,7 @@ from raydata_loaders.errors import BadData
 from raydata_loaders.files.parsers import parsing
 from raydata_loaders.files.streams import open_binary
 from raydata_loaders.formats.names import Path, dotted, find_path, no_column
-from raydata_loaders.formats.rows import Batch, Block, Format, Wanted, in_blocks
+from raydata_loaders.formats.rows import Format, RecordBlock, RecordColumns, Wanted, in_blocks
 
 _BATCH_BYTES = 8 << 20
 _BATCH_ROWS = 1 << 16
@@ -87,7 +87,7 @@ class _Columnar(Format):
             # pandas stores the index of a filtered frame under such a name.
             return [name for name in self._open(stream)[1].names if not re.fullmatch(r"__index_level_\d+__", name)]
 
-    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[RecordBlock]:
         with self._stream() as stream:
             reader, schema = self._open(stream)
             paths = [find_path(name, schema) for name in wanted.names]
@@ -104,7 +104,7 @@ class _Columnar(Format):
                     part = columns.slice(at, step)
                     numbers = self.count + 1 + np.arange(part.num_rows)
                     self.count += part.num_rows
-                    yield Block.of(Batch(numbers, part))
+                    yield RecordBlock.of(RecordColumns(numbers, part))
 
     def _rows_at_once(self, columns: pa.RecordBatch) -> int:
         """It also refuses a text that is too long, as the formats of text do."""
@@ -233,7 +233,7 @@ class Ipc(_Columnar):
                 yield batch
         self._unfinished = offset == self.file.size == stop
 
-    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[RecordBlock]:
         """What an unfinished stream lacks counts as one bad row, so `on_error="skip"` gives the rows that it has."""
         self._unfinished = False
         yield from super().blocks(wanted, start, stop)

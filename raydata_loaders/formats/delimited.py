@@ -21,8 +21,8 @@ from raydata_loaders.formats.headers import (
     long_fields,
 )
 from raydata_loaders.formats.names import NoColumn
-from raydata_loaders.formats.quotes import JUDGED_TOP, Evidence, Marks, marks_by_row
-from raydata_loaders.formats.rows import HEAD_ROWS, Block, Format, Row, Wanted, in_blocks
+from raydata_loaders.formats.quotes import JUDGED_TOP, Evidence, QuoteMarks, marks_by_row
+from raydata_loaders.formats.rows import HEAD_ROWS, Format, RecordBlock, Row, Wanted, in_blocks
 
 _JUDGED_BYTES = 4 << 20  # Each piece of a larger file would read it all, so that goes by its top.
 _SAY_HOW = "say how the file is split with delimiter=, quoting= or format="
@@ -44,7 +44,7 @@ class Delimited(Format):
     def _delimiters(self) -> str:
         return self.dialect.delimiter or (DELIMITERS if self._is_csv else "\t")
 
-    def _marks(self, delimiter: str, characters: int = sys.maxsize) -> Iterator[Marks]:
+    def _marks(self, delimiter: str, characters: int = sys.maxsize) -> Iterator[QuoteMarks]:
         lines = Text(self.file, self.dialect.encoding, self.limits, self.dialect.for_stray_cr).lines()
         return marks_by_row(lines, delimiter, len(self.dialect.names or ()), characters)
 
@@ -71,9 +71,9 @@ class Delimited(Format):
             return True
         if self.file.size <= _JUDGED_BYTES:
             return False
-        telling = (marks for marks in self._marks(self._delimiters) if marks in (Marks.LOOSE, Marks.NEEDED))
+        telling = (marks for marks in self._marks(self._delimiters) if marks in (QuoteMarks.LOOSE, QuoteMarks.NEEDED))
         with long_fields(self.limits.line_length):
-            return next(telling, None) is Marks.LOOSE
+            return next(telling, None) is QuoteMarks.LOOSE
 
     def head(self) -> tuple[list[str], list[list[str]]]:
         """The likely header and the first rows."""
@@ -83,7 +83,7 @@ class Delimited(Format):
     def columns(self) -> list[str]:
         return [name.strip() for name in self.dialect.names or self.head()[0] if name.strip()]
 
-    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[RecordBlock]:
         return in_blocks(self._rows(wanted, start, stop), wanted.names, strings=True)
 
     def _lines(self, start: int, stop: int, above: int) -> Iterator[tuple[int, str]]:

@@ -17,7 +17,7 @@ from raydata_loaders.formats.arrow_files import select
 from raydata_loaders.formats.dialect import ending_of
 from raydata_loaders.formats.json_stream import check_depth, json_values
 from raydata_loaders.formats.names import NoColumn, Path, dotted, fields_of, find_path, no_column
-from raydata_loaders.formats.rows import HEAD_ROWS, Batch, Block, Format, Row, Wanted, in_blocks
+from raydata_loaders.formats.rows import HEAD_ROWS, Format, RecordBlock, RecordColumns, Row, Wanted, in_blocks
 
 _CALL_IT_JSON = "If the file is one JSON list, call it .json"
 
@@ -137,7 +137,7 @@ class Json(Format):
         for records in map(telling, self.text.runs(start, stop)) if self._by_line else [self._records(Wanted(()))]:
             yield from dict.fromkeys(key for record in records if isinstance(record, dict) for key in record)
 
-    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[RecordBlock]:
         head = self._head(wanted)
         pick = _Picker(wanted, self.dialect.names, head)
         # If the first records all lack a column, that is one fault of the file and not one of each row.
@@ -151,14 +151,14 @@ class Json(Format):
             if ending_of(self.file.name) == ".json" and not (run := "\n".join(filter(str.strip, run.split("\n")))):
                 continue
             first, self.count = self.count + 1, self.count + run.count("\n") + 1
-            yield Block(
+            yield RecordBlock(
                 functools.partial(self._rows, run, first, pick), functools.partial(self._batch, run, first, pick)
             )
 
     def _rows(self, run: str, first: int, pick: _Picker) -> Iterator[Row]:
         return ((number, pick(self._load(line))) for number, line in enumerate(run.split("\n"), first) if line.strip())
 
-    def _batch(self, run: str, first: int, pick: _Picker) -> Batch | None:
+    def _batch(self, run: str, first: int, pick: _Picker) -> RecordColumns | None:
         parsed = json_arrow.parse(run, [path[0] for path in pick.paths], self.limits)
         if parsed is None:
             return None
@@ -170,7 +170,7 @@ class Json(Format):
                 values = pick(self._load(line))
                 if isinstance(values, BadData) or values[place] is not None:
                     return None
-        return Batch(first + parsed.places.astype(np.int64), columns)
+        return RecordColumns(first + parsed.places.astype(np.int64), columns)
 
 
 def _has(node: Any, path: Path) -> bool:

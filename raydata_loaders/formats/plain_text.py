@@ -15,7 +15,7 @@ from raydata_loaders.errors import BadData
 from raydata_loaders.formats.delimited import Delimited
 from raydata_loaders.formats.dialect import ending_of
 from raydata_loaders.formats.names import folded
-from raydata_loaders.formats.rows import HEAD_ROWS, Batch, Block, Format, Row, Wanted, in_blocks
+from raydata_loaders.formats.rows import HEAD_ROWS, Format, RecordBlock, RecordColumns, Row, Wanted, in_blocks
 
 _CONLL_U = ("id", "text", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _TITLE_LINES = 2
@@ -74,7 +74,7 @@ class PlainText(Delimited):
     def columns(self) -> list[str]:
         return super().columns() if self.dialect.names or self._is_table(["text"]) else ["text"]
 
-    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[RecordBlock]:
         if not wanted.required or self._is_table(wanted.required):
             yield from super().blocks(wanted, start, stop)
             return
@@ -90,9 +90,9 @@ class PlainText(Delimited):
             self.counts["blank_lines"] += int(np.count_nonzero(~kept))
             column = pa.array(lines, pa.string()).filter(kept)
             arrays = [column, *(pa.nulls(len(column)) for _ in wanted.optional)]
-            batch = Batch(self.count + 1 + np.flatnonzero(kept), pa.record_batch(arrays, names=wanted.names))
+            batch = RecordColumns(self.count + 1 + np.flatnonzero(kept), pa.record_batch(arrays, names=wanted.names))
             self.count += len(lines)
-            yield Block.of(batch)
+            yield RecordBlock.of(batch)
         self.asks_about_strays()
 
 
@@ -124,7 +124,7 @@ class Conll(Format):
         numbered = ["text", *(f"column{at}" for at in range(2, width + 1))]
         return list(self.dialect.names or (_CONLL_U if width == len(_CONLL_U) else numbered))
 
-    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[RecordBlock]:
         header = self.columns()
         places = wanted.places(header)
 

@@ -20,7 +20,7 @@ _MANY_ROWS = 10  # This many are not alike by chance.
 _UNQUOTED_CORPUS = re.compile(r"client_id\t|[^|]*LJ\d{3}-\d{4}[^|]*\|")
 
 
-class Marks(enum.Enum):
+class QuoteMarks(enum.Enum):
     """What the quotation marks of a row are like."""
 
     NONE = enum.auto()
@@ -45,7 +45,7 @@ def _wrapped(cells: Sequence[str], written: str) -> list[str] | None:
     return found
 
 
-def _marks_of_row(first: str, below: Iterator[str], delimiter: str, width: int) -> Marks:
+def _marks_of_row(first: str, below: Iterator[str], delimiter: str, width: int) -> QuoteMarks:
     """It takes from `below` the lines that a quoted field runs over."""
     taken = []
 
@@ -57,18 +57,20 @@ def _marks_of_row(first: str, below: Iterator[str], delimiter: str, width: int) 
     try:
         cells = next(csv.reader(lines(), delimiter=delimiter, strict=True))
     except csv.Error:
-        return Marks.LOOSE
+        return QuoteMarks.LOOSE
     if (wrapped := _wrapped(cells, "\n".join(taken))) is None:
-        return Marks.LOOSE
+        return QuoteMarks.LOOSE
     misfit = any(line.count(delimiter) + 1 != width for line in taken if line.strip())
     if any('"' in cell for cell in wrapped) or (misfit and len(cells) == width):
-        return Marks.NEEDED
+        return QuoteMarks.NEEDED
     if len(wrapped) == len(cells) > 1:
-        return Marks.AROUND_ALL
-    return Marks.AROUND_COMMAS if all("," in cell for cell in wrapped) else Marks.AROUND_SOME
+        return QuoteMarks.AROUND_ALL
+    return QuoteMarks.AROUND_COMMAS if all("," in cell for cell in wrapped) else QuoteMarks.AROUND_SOME
 
 
-def marks_by_row(lines: Iterable[str], delimiter: str, width: int, characters: int = sys.maxsize) -> Iterator[Marks]:
+def marks_by_row(
+    lines: Iterable[str], delimiter: str, width: int, characters: int = sys.maxsize
+) -> Iterator[QuoteMarks]:
     """For the rows that begin in the first `characters`. `width` is their number of fields, until a row shows it."""
     below = iter(lines)
     for line in below:
@@ -76,7 +78,7 @@ def marks_by_row(lines: Iterable[str], delimiter: str, width: int, characters: i
             yield _marks_of_row(line, below, delimiter, width)
         elif delimiter in line and line.strip(delimiter + " "):
             width = line.count(delimiter) + 1
-            yield Marks.NONE
+            yield QuoteMarks.NONE
         characters -= len(line) + 1
         if characters < 0:
             return
@@ -85,27 +87,27 @@ def marks_by_row(lines: Iterable[str], delimiter: str, width: int, characters: i
 class Evidence:
     """What some rows say about the quoting of their file, whose first lines are `head`."""
 
-    def __init__(self, head: Iterable[str], rows: Iterable[Marks]) -> None:
+    def __init__(self, head: Iterable[str], rows: Iterable[QuoteMarks]) -> None:
         self._known_corpus = any(map(_UNQUOTED_CORPUS.match, head))
         self._rows = Counter(rows)
 
     @property
     def _by_writer(self) -> bool:
         rows = self._rows
-        wrapped = rows[Marks.AROUND_COMMAS] + rows[Marks.AROUND_ALL] + rows[Marks.AROUND_SOME]
-        every_string = rows[Marks.AROUND_ALL] and wrapped > 1 and not rows[Marks.NONE]
-        if rows[Marks.NEEDED] or every_string:
+        wrapped = rows[QuoteMarks.AROUND_COMMAS] + rows[QuoteMarks.AROUND_ALL] + rows[QuoteMarks.AROUND_SOME]
+        every_string = rows[QuoteMarks.AROUND_ALL] and wrapped > 1 and not rows[QuoteMarks.NONE]
+        if rows[QuoteMarks.NEEDED] or every_string:
             return True
-        return wrapped >= _MANY_ROWS and not rows[Marks.AROUND_SOME]
+        return wrapped >= _MANY_ROWS and not rows[QuoteMarks.AROUND_SOME]
 
     @property
     def has_marks(self) -> bool:
-        return bool(self._rows.keys() - {Marks.NONE})
+        return bool(self._rows.keys() - {QuoteMarks.NONE})
 
     @property
     def quoted(self) -> bool | None:
         """None if the rows show neither, or both."""
-        loose = bool(self._rows[Marks.LOOSE])
+        loose = bool(self._rows[QuoteMarks.LOOSE])
         if self._by_writer != loose:
             return self._by_writer
         return False if self._known_corpus else None

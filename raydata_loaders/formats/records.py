@@ -28,7 +28,17 @@ from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.formats.json_files import Json
 from raydata_loaders.formats.names import find_column, folded
 from raydata_loaders.formats.plain_text import Conll, PlainText
-from raydata_loaders.formats.rows import HEAD_ROWS, Batch, Block, Format, Notify, Reject, Row, Wanted, good_rows
+from raydata_loaders.formats.rows import (
+    HEAD_ROWS,
+    Format,
+    Notify,
+    RecordBlock,
+    RecordColumns,
+    Reject,
+    Row,
+    Wanted,
+    good_rows,
+)
 from raydata_loaders.options import Limits
 
 _MOST_LATE_KEYS = 4096
@@ -122,7 +132,7 @@ class Records:
         start: int = 0,
         stop: int | None = None,
         optional: Sequence[str] = (),
-    ) -> Iterator[Batch]:
+    ) -> Iterator[RecordColumns]:
         """The good rows in Arrow, a few megabytes at most at a time. `wanted=None` means all of `columns()`.
 
         `reject` gets each bad row, and is usually `PartWriter.reject`. JSON has no schema, so its types can differ
@@ -136,7 +146,7 @@ class Records:
 
     def blocks(
         self, wanted: Sequence[str], start: int = 0, stop: int | None = None, optional: Sequence[str] = ()
-    ) -> Iterator[Block]:
+    ) -> Iterator[RecordBlock]:
         """Rows in both forms, for a caller that has its own slow path."""
         names, keys, constants = [*wanted, *optional], list(self._partitions), {}
         for name in names:
@@ -160,7 +170,9 @@ class Records:
         return self.columns(), [values for _, values in head if not isinstance(values, BadData)]
 
 
-def _completed(block: Block, stored: Sequence[str], constants: Mapping[str, Any], names: Sequence[str]) -> Block:
+def _completed(
+    block: RecordBlock, stored: Sequence[str], constants: Mapping[str, Any], names: Sequence[str]
+) -> RecordBlock:
     """`block`, whose columns are `stored`, with the columns `names`, of which some are `constants`."""
 
     def rows() -> Iterator[Row]:
@@ -170,12 +182,12 @@ def _completed(block: Block, stored: Sequence[str], constants: Mapping[str, Any]
                 values = [cells[name] for name in names]
             yield number, values
 
-    def batch() -> Batch | None:
+    def batch() -> RecordColumns | None:
         if (found := block.batch()) is None:
             return None
         columns = found.columns
         for name, value in constants.items():
             columns = columns.append_column(name, pa.repeat(value, columns.num_rows))
-        return Batch(found.numbers, columns.select(names))
+        return RecordColumns(found.numbers, columns.select(names))
 
-    return Block(rows, batch)
+    return RecordBlock(rows, batch)

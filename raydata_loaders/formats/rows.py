@@ -69,7 +69,7 @@ def python_values(column: pa.Array) -> list[Any]:
         return column.view(without_times(column.type)).to_pylist()
 
 
-class Batch(NamedTuple):
+class RecordColumns(NamedTuple):
     """Good rows: their `[N]` int64 numbers, and their columns under the names that were asked for."""
 
     numbers: np.ndarray
@@ -80,14 +80,14 @@ class Batch(NamedTuple):
         return zip(self.numbers.tolist(), values, strict=False)
 
 
-class Block(NamedTuple):
+class RecordBlock(NamedTuple):
     """The same rows in two forms. `batch()` is None if they need a closer look, as when one is bad."""
 
     rows: Callable[[], Iterable[Row]]
-    batch: Callable[[], Batch | None]
+    batch: Callable[[], RecordColumns | None]
 
     @classmethod
-    def of(cls, batch: Batch) -> Block:
+    def of(cls, batch: RecordColumns) -> RecordBlock:
         return cls(batch.rows, lambda: batch)
 
 
@@ -126,21 +126,21 @@ class Format(abc.ABC):
         return ()
 
     @abc.abstractmethod
-    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[Block]: ...
+    def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[RecordBlock]: ...
 
 
-def in_blocks(rows: Iterable[Row], names: Sequence[str], strings: bool) -> Iterator[Block]:
+def in_blocks(rows: Iterable[Row], names: Sequence[str], strings: bool) -> Iterator[RecordBlock]:
     """Rows that Python has parsed, as blocks. Only `strings` make a batch with no closer look."""
 
-    def block(taken: list[Row]) -> Block:
-        def batch() -> Batch | None:
+    def block(taken: list[Row]) -> RecordBlock:
+        def batch() -> RecordColumns | None:
             numbers, values = zip(*taken, strict=True)
             if not strings or any(isinstance(cells, BadData) for cells in values):
                 return None
             arrays = [pa.array(column, pa.string()) for column in zip(*values, strict=True)]
-            return Batch(np.array(numbers, np.int64), pa.record_batch(arrays, names=names))
+            return RecordColumns(np.array(numbers, np.int64), pa.record_batch(arrays, names=names))
 
-        return Block(lambda: taken, batch)
+        return RecordBlock(lambda: taken, batch)
 
     taken, size = list[Row](), 0
     for row in rows:
@@ -181,7 +181,7 @@ def _misfits(name: str, values: Sequence[Any]) -> dict[int, BadData]:
     return bad
 
 
-def good_rows(rows: Iterable[Row], names: Sequence[str], reject: Reject) -> Batch | None:
+def good_rows(rows: Iterable[Row], names: Sequence[str], reject: Reject) -> RecordColumns | None:
     """The rows that fit together as a batch, if there are any. `reject` gets the others, in order."""
     taken: list[tuple[int, Any]] = list(rows)
     good = [row for row in taken if not isinstance(row[1], BadData)]
@@ -197,4 +197,4 @@ def good_rows(rows: Iterable[Row], names: Sequence[str], reject: Reject) -> Batc
         arrays = [pa.array([values[place] for _, values in good]) for place in range(len(names))]
     except _UNFIT as error:  # such as integers beside decimals that are too large to be decimals themselves
         raise BadData(f"its values do not fit one type ({error})", "Give each column one type") from None
-    return Batch(np.array([number for number, _ in good], np.int64), pa.record_batch(arrays, names=names))
+    return RecordColumns(np.array([number for number, _ in good], np.int64), pa.record_batch(arrays, names=names))

@@ -27,7 +27,7 @@ def is_tar(name: str) -> bool:
     return name.lower().endswith(ENDINGS)
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     """A link has the size -1."""
 
     name: str
@@ -38,8 +38,8 @@ class Member(NamedTuple):
 class Sample(NamedTuple):
     """The member that has the payload, such as a clip, and the other members by their endings, in lower case."""
 
-    main: Member
-    others: dict[str, Member]
+    main: TarMember
+    others: dict[str, TarMember]
     ambiguous: bool = False  # Its key occurs several times, and the order does not show which members belong together.
 
 
@@ -62,7 +62,7 @@ class Tar:
         self._stretch = _Headers(file, limits)
         self._limits = limits
 
-    def _members(self) -> Iterator[Member]:
+    def _members(self) -> Iterator[TarMember]:
         stretch = self._stretch
         if codec_of(stretch.get(0, 16)):
             raise BadData("it is compressed, so its members cannot be read in place", "Unpack it to a plain .tar")
@@ -75,7 +75,7 @@ class Tar:
                 stretch.header_bytes = 0
                 hidden = posixpath.basename(info.name).startswith(".") or "__MACOSX/" in info.name
                 if not info.isdir() and not hidden:
-                    yield Member(info.name, info.offset_data, info.size if info.isfile() and not info.sparse else -1)
+                    yield TarMember(info.name, info.offset_data, info.size if info.isfile() and not info.sparse else -1)
             # Python takes a header that is damaged or missing for the end.
             rest = stretch.get(tar.offset, _END_BYTES)
         if len(rest) < tarfile.BLOCKSIZE or rest.strip(b"\0"):
@@ -90,7 +90,7 @@ class Tar:
         samples = (each for runs in _runs_by_key(self._members()) for each in _of_key(runs, tuple(endings)))
         return sorted(samples, key=lambda sample: sample.main.offset)
 
-    def _text(self, member: Member) -> str:
+    def _text(self, member: TarMember) -> str:
         self._limits.check("line_length", member.size, f"the size of {member.name}")
         return self._stretch.get(member.offset, max(0, member.size)).decode("utf-8-sig").strip()
 
@@ -115,11 +115,11 @@ def _keys(name: str) -> tuple[str, str]:
     return folder + slash + (base.rpartition(".")[0] or base), folder + slash + base.partition(".")[0]
 
 
-def _runs_by_key(members: Iterator[Member]) -> list[list[list[Member]]]:
+def _runs_by_key(members: Iterator[TarMember]) -> list[list[list[TarMember]]]:
     """For each key, its runs of adjacent members. A name that comes again begins another run."""
-    by_key: dict[str, list[list[Member]]] = {}
+    by_key: dict[str, list[list[TarMember]]] = {}
     for key, adjacent in itertools.groupby(members, lambda member: _keys(member.name)[1]):
-        runs: list[dict[str, Member]] = [{}]
+        runs: list[dict[str, TarMember]] = [{}]
         for member in adjacent:
             if member.name in runs[-1]:
                 runs.append({})
@@ -128,7 +128,7 @@ def _runs_by_key(members: Iterator[Member]) -> list[list[list[Member]]]:
     return list(by_key.values())
 
 
-def _of_key(runs: list[list[Member]], endings: tuple[str, ...]) -> list[Sample]:
+def _of_key(runs: list[list[TarMember]], endings: tuple[str, ...]) -> list[Sample]:
     members = list(itertools.chain(*runs))
     names = {_keys(each.name)[0] if each.name.lower().endswith(endings) else each.name for each in members}
     if len(names) == len(members):
@@ -138,9 +138,9 @@ def _of_key(runs: list[list[Member]], endings: tuple[str, ...]) -> list[Sample]:
     return [sample._replace(ambiguous=not all(samples)) for sample in itertools.chain(*samples)]
 
 
-def _of_run(members: list[Member], endings: tuple[str, ...]) -> list[Sample]:
-    mains: list[Member] = []
-    others: dict[str, dict[str, Member]] = {}
+def _of_run(members: list[TarMember], endings: tuple[str, ...]) -> list[Sample]:
+    mains: list[TarMember] = []
+    others: dict[str, dict[str, TarMember]] = {}
     for member in members:
         if member.name.lower().endswith(endings):
             mains.append(member)

@@ -18,7 +18,7 @@ from raydata_loaders.files.listing import File, shown_path
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.maps import Watch, any_cut_short
 from raydata_loaders.files.regions import REGION, Regions
-from raydata_loaders.files.stage import Stage, staged_size
+from raydata_loaders.files.stage import StagedCopy, staged_size
 from raydata_loaders.index.array_file import Arrays, Summary, discard, is_paged
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.index import About, Index, note
@@ -169,7 +169,7 @@ class Catalog(WithoutCaches):
         regions = Regions(index.regions, index.arrays[CHECKSUMS], self.input)
         staged = (regions.rows["stop"] > regions.rows["start"])[self._staged].any()
         key = digest([self.arrays.file.name, int(self._staged.sum())])
-        stage = Stage(regions, self._staged, key, self.limits) if staged else None
+        stage = StagedCopy(regions, self._staged, key, self.limits) if staged else None
         return Fetcher(regions, self.limits, stage, functools.partial(_damaged, index, places))
 
     @functools.cached_property

@@ -25,7 +25,7 @@ _NEAR_BYTES = 1 << 14  # A sample's columns are fetched as one range if no more 
 _SWEPT = 4  # A sweep reads up to so many rows for each that is wanted.
 
 
-class Items(NamedTuple):
+class ItemRange(NamedTuple):
     """Of each ragged sample, the `counts` items that follow the first `skip`."""
 
     skip: np.ndarray | int
@@ -160,7 +160,7 @@ class Gatherer:
                 yield
                 look.result()
 
-    def _ranges(self, name: str, slots: np.ndarray, parts: np.ndarray, items: Items | None) -> _Ranges:
+    def _ranges(self, name: str, slots: np.ndarray, parts: np.ndarray, items: ItemRange | None) -> _Ranges:
         index = self.catalog.index
         where = index.parts(name)
         offsets, forms = where["offset"][parts], where["form"][parts]
@@ -186,7 +186,7 @@ class Gatherer:
         with contextlib.nullcontext() if self.catalog.about.prepared else self._watching_inputs(ids):
             return fetcher.fetch(regions, offsets, sizes, self.stage), confirm
 
-    def fetch(self, ids: np.ndarray, columns: Iterable[str] | Mapping[str, Items | None]) -> Fetched:
+    def fetch(self, ids: np.ndarray, columns: Iterable[str] | Mapping[str, ItemRange | None]) -> Fetched:
         """Ask for all of a task's columns in one call, so that all their requests are in flight together."""
         index, wanted = self.catalog.index, columns if isinstance(columns, Mapping) else dict.fromkeys(columns)
         slots = self.catalog.slots(ids)

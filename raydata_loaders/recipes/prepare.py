@@ -16,7 +16,7 @@ from raydata_loaders.files.location import resolve_output
 from raydata_loaders.index.protocols import Storing
 from raydata_loaders.loader import Loader, maker_of
 from raydata_loaders.options import one_of, strings, whole
-from raydata_loaders.results.encoders import Parquet, Store
+from raydata_loaders.results.encoders import ParquetEncoder, StoreEncoder
 from raydata_loaders.results.samples import samples_of
 from raydata_loaders.results.writing import write_results
 from raydata_loaders.source import CustomReader
@@ -108,5 +108,5 @@ def prepare(
     if key is not None and format == "parquet":
         raise LoaderError(f"key= is for stores. To have the column in Parquet, pass keep={key!r}.")
     folder = resolve_output(out, maker.batches.options.filesystem)
-    encoder = Parquet(folder) if format == "parquet" else Store(folder, key)
+    encoder = ParquetEncoder(folder) if format == "parquet" else StoreEncoder(folder, key)
     return write_results(maker, encoder, keep, overwrite, shard_bytes)

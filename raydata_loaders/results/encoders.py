@@ -71,7 +71,7 @@ def _part_name(part: ResultPart, number: int | None) -> str:
     return f"{NOTES}/part-0000000-{part.key}.parquet" if number is None else f"part-{number:07}-{part.key}.parquet"
 
 
-class Parquet(Encoder):
+class ParquetEncoder(Encoder):
     """Readers take every part that they see, so outdated ones go before any new one comes."""
 
     @property
@@ -154,7 +154,7 @@ class Parquet(Encoder):
 
 
 @dataclass(frozen=True)
-class Store(Encoder):
+class StoreEncoder(Encoder):
     """A part is a shard. `key` is the column that a stable split goes by."""
 
     key: str | None = None

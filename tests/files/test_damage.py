@@ -232,7 +232,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path):
 
 def test_damage_to_a_temporary_file_of_the_sort_never_reaches_the_rows(tmp_path):
     table = pa.table({"k": np.arange(40)[::-1], "x": np.arange(40) / 2})
-    how = sort.Sorting(resolve(tmp_path), "k", False, 1 << 20)
+    how = sort.SortOptions(resolve(tmp_path), "k", False, 1 << 20)
     (stretch,) = sort.stretches([sort.start_run(chunk_of(table), how)], how.shard_bytes)
     schema = stretch.files[0].schema
     assert sort.merged(stretch, schema, how).table.select(["k", "x"]).to_pylist() == table.to_pylist()[::-1]

@@ -32,7 +32,7 @@ SHARD_VERSION = 2  # It is in the key of each shard, so a store of a later versi
 CHECKSUMS = "checksums"
 
 
-class Form(NamedTuple):
+class ColumnForm(NamedTuple):
     """How one column is stored."""
 
     name: str
@@ -42,7 +42,7 @@ class Form(NamedTuple):
     ragged: bool
 
 
-class Run(NamedTuple):
+class BatchRun(NamedTuple):
     """Record batches of `group` rows and `size` bytes each, from `start` on. `mark` and `offsets` count from each."""
 
     rows: int
@@ -57,8 +57,8 @@ class Contents(NamedTuple):
     """What a shard holds. `arrays` is its share of the store's index, and a ragged shard has no `runs`."""
 
     rows: int
-    forms: list[Form]
-    runs: list[Run]
+    forms: list[ColumnForm]
+    runs: list[BatchRun]
     arrays: dict[str, np.ndarray]
     notes: Any
 
@@ -102,11 +102,11 @@ def encode(samples: shards.Samples, key: str, notes: Any) -> pa.Buffer:
     return data
 
 
-def _forms(schema: pa.Schema) -> list[Form]:
-    return [Form(field.name, *shards.stored_as(field), pa.types.is_large_list(field.type)) for field in schema]
+def _forms(schema: pa.Schema) -> list[ColumnForm]:
+    return [ColumnForm(field.name, *shards.stored_as(field), pa.types.is_large_list(field.type)) for field in schema]
 
 
-def _decoded(form: Form, table: pa.Table) -> Column | Ragged:
+def _decoded(form: ColumnForm, table: pa.Table) -> Column | Ragged:
     rows = table[form.name].combine_chunks()
     items = rows.flatten() if form.ragged else rows
     flat = items.flatten() if pa.types.is_fixed_size_list(items.type) else items
@@ -147,7 +147,7 @@ def contents(data: pa.Buffer, light: Sequence[str]) -> Contents:
     return Contents(sum(run.rows for run in runs), forms, runs, arrays, shards.notes_of(reader.schema))
 
 
-def _places(form: Form, column: pa.ChunkedArray, data: pa.Buffer) -> dict[str, np.ndarray]:
+def _places(form: ColumnForm, column: pa.ChunkedArray, data: pa.Buffer) -> dict[str, np.ndarray]:
     """Where in the shard each sample's values begin, and how many there are."""
     rows = np.array([len(chunk) for chunk in column.chunks])
     lengths = np.ones(len(column), np.int32)
@@ -159,7 +159,7 @@ def _places(form: Form, column: pa.ChunkedArray, data: pa.Buffer) -> dict[str, n
     return {f"sample/{form.name}/start": starts} | ({f"sample/{form.name}/length": lengths} if form.ragged else {})
 
 
-def _runs(reader: pa.RecordBatchFileReader, data: pa.Buffer) -> list[Run]:
+def _runs(reader: pa.RecordBatchFileReader, data: pa.Buffer) -> list[BatchRun]:
     source, edges = pa.BufferReader(data), [_first_batch(data)]
     source.seek(edges[0])
     for _ in range(reader.num_record_batches):
@@ -174,14 +174,14 @@ def _runs(reader: pa.RecordBatchFileReader, data: pa.Buffer) -> list[Run]:
         start, size = edges[first], int(sizes[first])
         mark = data.slice(start, size).to_pybytes().index(metadata[_MARK_NAME])
         offsets = [max(0, shards.offset_in(data, column.buffers()[-1]) - start) for column in batch.columns]
-        runs.append(Run(batch.num_rows * (stop - first), batch.num_rows, start, size, mark, offsets))
+        runs.append(BatchRun(batch.num_rows * (stop - first), batch.num_rows, start, size, mark, offsets))
     return runs
 
 
-def parts(file: FileRef, rows: int, forms: Sequence[Form], runs: Sequence[Run]) -> list[Part]:
+def parts(file: FileRef, rows: int, forms: Sequence[ColumnForm], runs: Sequence[BatchRun]) -> list[Part]:
     """Where the samples of a shard lie, from what the manifest says of it."""
 
-    def stored(form: Form, count: int, checks: Checks, offset: int = 0, *grouping: int) -> Stored:
+    def stored(form: ColumnForm, count: int, checks: Checks, offset: int = 0, *grouping: int) -> Stored:
         span = Span(file, offset, form.stored_dtype, (count, *form.stored_shape), *grouping)
         return Stored(span, form.coding, form.ragged, checks=checks)
 

@@ -16,7 +16,7 @@ from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.listing import STORE_MARK
 from raydata_loaders.files.location import Location, is_refusal
 from raydata_loaders.index.index import NO_CHECKSUM, by_file, text_column
-from raydata_loaders.index.store.checked import Form, Run
+from raydata_loaders.index.store.checked import BatchRun, ColumnForm
 from raydata_loaders.notices import Notice
 
 FORMAT = "raydata-loaders store"
@@ -52,7 +52,7 @@ class Shard(NamedTuple):
     rows: int
     bytes: int
     form: int = 0
-    runs: Sequence[Run] = ()
+    runs: Sequence[BatchRun] = ()
     indexed: int = 0
     damaged: Mapping[str, Sequence[str]] = {}  # by row, the samples that are kept as zeros
 
@@ -74,7 +74,7 @@ class Manifest:
     shuffle: dict[str, Any] | None = None
     shards: Sequence[Shard] = ()
     light: Sequence[str] = ()
-    forms: Sequence[Sequence[Form]] = ()
+    forms: Sequence[Sequence[ColumnForm]] = ()
     index: str | None = None
     contents: str | None = None
     notices: Sequence[Notice] = ()
@@ -142,15 +142,15 @@ def finished_manifest(folder: Location) -> Manifest | None:
 
 
 def _typed(saved: dict[str, Any]) -> Manifest:
-    def form(name: str, dtype: str, shape: list[int], coding: list[Any], ragged: bool) -> Form:
-        return Form(name, dtype, tuple(shape), Coding(coding[0], coding[1], tuple(coding[2])), ragged)
+    def form(name: str, dtype: str, shape: list[int], coding: list[Any], ragged: bool) -> ColumnForm:
+        return ColumnForm(name, dtype, tuple(shape), Coding(coding[0], coding[1], tuple(coding[2])), ragged)
 
     del saved["format"]
     saved["light"] = saved["meta"].pop("light", saved.get("light", ()))  # Version 1 has it there.
     saved["skipped"] = [Skipped(**item) for item in saved["skipped"]]
     saved["inputs"] = [Input(**item) for item in saved["inputs"]]
     saved["shards"] = [
-        Shard(**item | {"runs": [Run(*run) for run in item.get("runs", ())]}) for item in saved["shards"]
+        Shard(**item | {"runs": [BatchRun(*run) for run in item.get("runs", ())]}) for item in saved["shards"]
     ]
     saved["forms"] = [[form(*column) for column in columns] for columns in saved.get("forms", ())]
     saved["notices"] = [Notice(**item) for item in saved.get("notices", ())]

@@ -43,7 +43,7 @@ class Written(NamedTuple):
     """
 
     shard: Shard
-    forms: tuple[checked.Form, ...]
+    forms: tuple[checked.ColumnForm, ...]
     packed: bytes | str
     new: bool
 
@@ -116,7 +116,7 @@ class StoreIndex:
         self.shards: list[Shard] = []
         self.new = 0
         self._folder = folder
-        self._forms: dict[tuple[checked.Form, ...], int] = {}
+        self._forms: dict[tuple[checked.ColumnForm, ...], int] = {}
         self._waiting: list[bytes | str] = []
         self._spool = Spool(np.dtype("uint8"))
         self._edges = [0]  # of the shares in the spool

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from raydata_loaders.datasets.chain import maker_of_dataset
 from raydata_loaders.errors import LoaderError, some
-from raydata_loaders.integrations.ray_train.shard import Shard
+from raydata_loaders.integrations.ray_train.shard import LoaderShard
 from raydata_loaders.loader import Loader
 from raydata_loaders.options import strings
 from raydata_loaders.runtime.ray import internals
@@ -86,5 +86,7 @@ class DataConfig(ray.train.DataConfig):
                 )
             loader, split = self._loader(name, datasets[name]), self._split is None or name in self._split
             for rank, own in enumerate(shards):
-                own[name] = Shard(loader, (rank, world_size) if split else (0, 1), isinstance(datasets[name], Loader))
+                own[name] = LoaderShard(
+                    loader, (rank, world_size) if split else (0, 1), isinstance(datasets[name], Loader)
+                )
         return shards

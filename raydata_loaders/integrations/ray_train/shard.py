@@ -55,7 +55,7 @@ def _format_of(collate_fn: Any) -> str:
     return "pandas" if isinstance(collate_fn, PandasBatchCollateFn) else "numpy"
 
 
-class Shard:
+class LoaderShard:
     """The rank and world size `place` of a loader, whose batch size comes with the first iteration.
 
     Members that it does not define are the loader's, such as `epoch`, `locate` and `vocab`.
@@ -149,7 +149,7 @@ class Shard:
         self._feed = feed
         self._sized = True
 
-    def skip(self, steps: int, world_size: int | None = None) -> Shard:
+    def skip(self, steps: int, world_size: int | None = None) -> LoaderShard:
         """As a loader's."""
         if not self._sized:
             raise LoaderError("A step has no size yet. Call iter_torch_batches or load_state_dict before skip.")

@@ -26,7 +26,7 @@ from raydata_loaders.kinds.audio.formats.fields import ROLES, Fields
 from raydata_loaders.kinds.audio.scan import AudioScanner, FeatureOptions
 from raydata_loaders.kinds.audio.sidecars import Sidecars
 from raydata_loaders.kinds.audio.speaker_folders import NAME_THEM
-from raydata_loaders.kinds.audio.utterances import Corpus, StoreOpener, open_utterances
+from raydata_loaders.kinds.audio.utterances import SpeechOptions, StoreOpener, open_utterances
 from raydata_loaders.notices import Notice, refuse_doubts
 from raydata_loaders.options import Options, one_of, refuse_unknown, strings, whole
 from raydata_loaders.runtime.opening import scan, store_among
@@ -50,7 +50,7 @@ def _fields(fields: Any, text: Any, speaker: Any, columns: Any) -> Fields:
     return Fields(named, tuple(dict.fromkeys(strings("columns", columns))))
 
 
-def corpus_of(keywords: Mapping[str, Any]) -> Corpus:
+def corpus_of(keywords: Mapping[str, Any]) -> SpeechOptions:
     features, channel, bands_first = map(keywords.get, ("features", "channel", "bands_first"))
     text, tokenizer, vocab = map(keywords.get, ("text", "tokenizer", "vocab"))
     one_of("bands_first", bands_first, (None, True, False))
@@ -65,10 +65,10 @@ def corpus_of(keywords: Mapping[str, Any]) -> Corpus:
     wanted = None if text is None and tokenizer is None and vocab is None else text is not False
     by_folder = keywords.get("speaker") is None
     dialect = Dialect.among(keywords)
-    return Corpus(feature_options, asked, dialect, wanted, tokenizing, tables, keywords.get("root"), by_folder)
+    return SpeechOptions(feature_options, asked, dialect, wanted, tokenizing, tables, keywords.get("root"), by_folder)
 
 
-def _of_clips(found: inputs.Inputs, corpus: Corpus, options: Options) -> Catalog:
+def _of_clips(found: inputs.AudioInputs, corpus: SpeechOptions, options: Options) -> Catalog:
     refuse_doubts(inputs.review(found, corpus.by_folder))
     if names := [*corpus.fields.required, *corpus.labels]:
         raise LoaderError(
@@ -81,7 +81,7 @@ def _of_clips(found: inputs.Inputs, corpus: Corpus, options: Options) -> Catalog
     return open_utterances(clips, None, Sidecars.find(clips, corpus.dialect.encoding), corpus, options)
 
 
-def _of_lists(scanner: EntryScanner, paths: Any, corpus: Corpus, options: Options) -> Catalog:
+def _of_lists(scanner: EntryScanner, paths: Any, corpus: SpeechOptions, options: Options) -> Catalog:
     if unasked := set(corpus.labels).difference(corpus.fields.labels):
         raise LoaderError(f"labels= has {unasked.pop()!r}. Add it to columns=.")
     entries = scan(scanner, paths, options)
@@ -99,7 +99,7 @@ def _of_lists(scanner: EntryScanner, paths: Any, corpus: Corpus, options: Option
     return catalog
 
 
-def _of_manifest_among_clips(found: inputs.Inputs, corpus: Corpus, options: Options) -> Catalog | None:
+def _of_manifest_among_clips(found: inputs.AudioInputs, corpus: SpeechOptions, options: Options) -> Catalog | None:
     """A folder with one manifest that names all its clips, as LJSpeech is shipped, stands for that manifest."""
     if len(found.unused) != 1 or tars.is_tar(found.unused[0]):
         return None
@@ -113,7 +113,7 @@ def _of_manifest_among_clips(found: inputs.Inputs, corpus: Corpus, options: Opti
     return catalog if all((base / name).path in named for name in found.listing.names) else None
 
 
-def _of_files(roots: Sequence[Location], corpus: Corpus, options: Options, exclude: Collection[str]) -> Catalog:
+def _of_files(roots: Sequence[Location], corpus: SpeechOptions, options: Options, exclude: Collection[str]) -> Catalog:
     found = inputs.find(roots, exclude, corpus.fields, corpus.dialect, options.limits)
     refuse_held_out(roots, found.listing.base, [*found.listing.names, *(found.unused if found.has_clips else ())])
     if found.has_clips:
@@ -129,7 +129,9 @@ def _of_files(roots: Sequence[Location], corpus: Corpus, options: Options, exclu
     return catalog
 
 
-def open_audio(paths: Paths | Mapping[str, Any], corpus: Corpus, options: Options, exclude: Collection[str]) -> Catalog:
+def open_audio(
+    paths: Paths | Mapping[str, Any], corpus: SpeechOptions, options: Options, exclude: Collection[str]
+) -> Catalog:
     of_table = EntryScanner(corpus.fields, corpus.dialect, corpus.feature_options)
     if is_in_memory(paths):
         where = "The table"

@@ -12,15 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata_loaders.columns import blobs, labels
-from raydata_loaders.columns.codebook import Tally, load_table, save_table
+from raydata_loaders.columns.codebook import ValueCounts, load_table, save_table
 from raydata_loaders.columns.texts import Tokenizing
 from raydata_loaders.errors import BadData, Skipped
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import PartWriter
 from raydata_loaders.kinds.audio.decoder import UNSEEN, Clip
-from raydata_loaders.kinds.audio.entries import Chunk, place_in
-from raydata_loaders.kinds.audio.formats.fields import Reach, Span
+from raydata_loaders.kinds.audio.entries import EntryChunk, place_in
+from raydata_loaders.kinds.audio.formats.fields import Reach, TimeSpan
 from raydata_loaders.kinds.audio.sidecars import Sidecars
 from raydata_loaders.kinds.audio.speaker_folders import speaker_folders, speaker_of
 from raydata_loaders.transforms.features import Features
@@ -48,11 +48,11 @@ class Checked:
     unseen: bool = False
     is_ids: set[bool] = field(default_factory=set)
     examples: dict[str, labels.Examples] = field(default_factory=dict)
-    tally: Tally = field(default_factory=Tally)
+    tally: ValueCounts = field(default_factory=ValueCounts)
 
 
 @dataclass(frozen=True)
-class Checker:
+class EntryChecker:
     """`entries` is the catalog of manifests, which name `clips`, or of archives or tables, or of a folder with
     `sidecars`.
     """
@@ -65,7 +65,7 @@ class Checker:
     columns: Sequence[str]
     frozen: Mapping[str, Sequence[str]]
 
-    def _load(self, chunk: Chunk, ids: np.ndarray) -> tuple[pa.Table, dict[int, BadData]]:
+    def _load(self, chunk: EntryChunk, ids: np.ndarray) -> tuple[pa.Table, dict[int, BadData]]:
         if self.sidecars:
             return self.sidecars.entries(self.entries, ids)
         return load_table(self.entries.places.cache, chunk.ref), {}
@@ -84,7 +84,7 @@ class Checker:
                 bad[at] = BadData(f"its clip, {damage.file}: {damage.reason}", damage.fix)
         return numbers, list(map(Clip._make, catalog.index.arrays["clips"][numbers].tolist()))
 
-    def _length(self, clip: Clip, span: Span) -> int:
+    def _length(self, clip: Clip, span: TimeSpan) -> int:
         """In samples at the features' rate, or for a ready mel in frames."""
         if clip == UNSEEN:
             self.entries.limits.check("clip_seconds", span.seconds, "its length in seconds")
@@ -116,20 +116,20 @@ class Checker:
                 where = ", ".join(self._place(files[at], table["row"][at].as_py()))
                 found.examples.setdefault(name, {})[kind] = (where, value)
             classes[name] = values.filter(pc.is_in(kinds, pa.array(["word", "missing", "int"], kinds.type)))
-        found.tally = Tally.of(tokens, classes)
+        found.tally = ValueCounts.of(tokens, classes)
 
     def _place(self, file: int, row: int) -> tuple[str, str]:
         unit = place_in(self.entries.index.name(file), self.entries.about.meta.get("by_line", ()))
         return self.entries.shown(file), f"{unit} {row:,}" if row else ""
 
-    def check(self, chunk: Chunk) -> Checked:
+    def check(self, chunk: EntryChunk) -> Checked:
         ids, found = np.arange(chunk.first, chunk.first + chunk.count), Checked()
         table, bad = self._load(chunk, ids)
         bad = self._refusals(table) | bad
         bulk, clips = self._clips(table, ids, bad)
         files = self.entries.index.find(ids)[0]
         numbers = table["row"].to_numpy() + chunk.rows_before
-        spans = map(Span, *(table[name].to_pylist() for name in Span._fields))
+        spans = map(TimeSpan, *(table[name].to_pylist() for name in TimeSpan._fields))
         cells = zip(clips, spans, *(table[name].to_pylist() for name in ("clip", "channels", "speaker")), strict=True)
         # Two archives may each have a 0001.wav.
         prefix = self.entries.index.name(chunk.file) if blobs.are_members(self.entries) else ""
@@ -149,7 +149,7 @@ class Checker:
                 continue
             is_span = span.reach >= Reach.FOR
             if span.reach == Reach.SAMPLES:
-                span = Span(span.start / clip.rate, span.stop / clip.rate, Reach.UNTIL)
+                span = TimeSpan(span.start / clip.rate, span.stop / clip.rate, Reach.UNTIL)
             if not speaker:
                 by_folder.append(name)
             clip_name = hashed(prefix, name)
@@ -162,7 +162,7 @@ class Checker:
             found.unseen |= clip == UNSEEN
         found.folders = speaker_folders(by_folder)
         if kept:
-            names = ("length", *Clip._fields, "name", "clip_name", *Span._fields)
+            names = ("length", *Clip._fields, "name", "clip_name", *TimeSpan._fields)
             fresh = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
             fresh |= {"bulk": bulk[kept], "row": numbers[kept], "speaker": pa.array(speakers, pa.large_string())}
             table = table.take(kept)

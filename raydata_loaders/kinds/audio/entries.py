@@ -31,8 +31,8 @@ from raydata_loaders.kinds.audio import decoder
 from raydata_loaders.kinds.audio.decoder import UNSEEN, Clip
 from raydata_loaders.kinds.audio.formats import manifests
 from raydata_loaders.kinds.audio.formats.cells import Embedded
-from raydata_loaders.kinds.audio.formats.fields import ROLES, Fields, Listed, Picker, Span
-from raydata_loaders.kinds.audio.formats.manifests import Manifest
+from raydata_loaders.kinds.audio.formats.fields import ROLES, Fields, ManifestRow, Picker, TimeSpan
+from raydata_loaders.kinds.audio.formats.manifests import SpeechManifest
 from raydata_loaders.kinds.audio.probe import Levels, check_levels, probe
 from raydata_loaders.kinds.audio.scan import VERSION, FeatureOptions
 
@@ -46,7 +46,7 @@ _CHUNK_BYTES = 64 << 20
 _COLUMNS = {
     "row": pa.int64(),
     "clip": pa.large_string(),
-    **dict(zip(Span._fields, (pa.float64(), pa.float64(), pa.int8()), strict=True)),
+    **dict(zip(TimeSpan._fields, (pa.float64(), pa.float64(), pa.int8()), strict=True)),
     "channels": pa.int64(),
     **dict.fromkeys(Clip._fields, pa.int64()),  # A ready mel's `samples` are its frames.
     "speaker": pa.large_string(),
@@ -55,7 +55,7 @@ _COLUMNS = {
 }
 
 
-class Chunk(NamedTuple):
+class EntryChunk(NamedTuple):
     """`count` entries from id `first` on, which follow `rows_before` rows of the input `file`."""
 
     ref: FileRef
@@ -127,7 +127,7 @@ class Collector:
     def _sound(self, record: Mapping[str, Any], cells: Mapping[str, Any], row: int) -> tuple[str, str, Clip, Any]:
         """What holds it, its name, its length, and what to keep of it. `cells` has the row's values by role."""
         cell = cells["audio" if "audio" in cells else "mel"]
-        if isinstance(cell, tars.Member):
+        if isinstance(cell, tars.TarMember):
             assert self._out.file
             clip = self._probe(Stretch(self._out.file, cell.offset, cell.size, 1 << 14), row)
             return MEMBERS, cell.name.encode(errors="backslashreplace").decode(), clip, cell
@@ -158,7 +158,7 @@ class Collector:
         if "audio" not in roles and "mel" not in roles:
             raise BadData("it names no clip", "Fill it in")
         cells = {role: record[name] for role, name in roles.items()}
-        span = Span()
+        span = TimeSpan()
         # Beside audio that is in the row, times and a channel only tell where it was cut from.
         if isinstance(cells.get("audio"), str):
             span = self._pick.span(record, roles)
@@ -196,7 +196,7 @@ class Collector:
             out.write(len(table), {self._holds: Ragged(np.concatenate(self._bulk), lengths)}, {})
         self._rows, self._bulk, self._bytes = [], [], 0
 
-    def collect(self, rows: Iterator[Listed]) -> Found:
+    def collect(self, rows: Iterator[ManifestRow]) -> Found:
         for listed in rows:
             try:
                 self._add(*listed)
@@ -205,11 +205,11 @@ class Collector:
         self._flush()
         # Two shapes are enough to show that they differ, and so are two widths.
         shapes = [*list(self._shapes)[:2], *{shape[1]: shape for shape in self._shapes}.values()]
-        info = Summary(self._chunks, self._holds, self._has_text, shapes)
+        info = PieceSummary(self._chunks, self._holds, self._has_text, shapes)
         return Found(sum(count for _, count in self._chunks), info)
 
 
-class Summary(NamedTuple):
+class PieceSummary(NamedTuple):
     """Of one piece."""
 
     chunks: list[tuple[FileRef, int]]
@@ -225,8 +225,8 @@ class EntriesMeta(NamedTuple):
     by_line: Sequence[str] = ()
 
 
-def chunks_of(tables: Mapping[str, Any]) -> list[Chunk]:
-    return [Chunk(FileRef(*ref), *rest) for ref, *rest in tables["chunks"]]
+def chunks_of(tables: Mapping[str, Any]) -> list[EntryChunk]:
+    return [EntryChunk(FileRef(*ref), *rest) for ref, *rest in tables["chunks"]]
 
 
 @dataclass(frozen=True)
@@ -274,7 +274,7 @@ class EntryScanner(Scanner):
     def place(self, name: str, row: int) -> str:
         return f"{place_in(name, self.by_line)} {row:,}"
 
-    def _of_tar(self, piece: Piece, fields: Fields, out: PartWriter) -> Iterator[Listed]:
+    def _of_tar(self, piece: Piece, fields: Fields, out: PartWriter) -> Iterator[ManifestRow]:
         ending, tar, stems = self.fields.named.get("audio"), tars.Tar(piece.file, out.limits), dict[str, str]()
         wanted = [*ROLES["text"], "lab", *ROLES["speaker"], *map(str.lower, fields.required)]
         samples = tar.samples([f".{ending.lower().lstrip('.')}"] if ending else decoder.SOUNDS)
@@ -289,9 +289,9 @@ class EntryScanner(Scanner):
                 out.notice("twin_clips", problem, f'Pick one ending, as with fields={{"audio": "{first[1:]}"}}', row)
             try:
                 record = tar.record(sample, wanted)
-                yield Listed(row, {"txt": record.get("lab"), **record, "audio": sample.main}, 0)
+                yield ManifestRow(row, {"txt": record.get("lab"), **record, "audio": sample.main}, 0)
             except BadData as bad:
-                yield Listed(row, bad)
+                yield ManifestRow(row, bad)
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         if tars.is_tar(piece.file.name):
@@ -299,7 +299,7 @@ class EntryScanner(Scanner):
             return Collector(Picker(fields), self.feature_options, False, out).collect(self._of_tar(piece, fields, out))
         beside = self.beside.get(piece.file.name, {})
         file = piece.file._replace(name=self._parsed_as(piece.file.name))
-        opened = functools.partial(Manifest, file, beside, self.fields, self.dialect, out.limits)
+        opened = functools.partial(SpeechManifest, file, beside, self.fields, self.dialect, out.limits)
         manifest = opened(out.notice)
         pick = Picker(self.fields, lambda: opened().rows(0, self.pieces(piece.file.name, file.size)[0][1]), out.notice)
         rows = manifest.rows(piece.start, piece.stop)
@@ -312,9 +312,9 @@ class EntryScanner(Scanner):
         chunks, has_text, first = [], False, 0
         holders, shapes = dict[str | None, int](), dict[tuple[int, int], int]()
         for number, before, found in draft.pieces():
-            summary = Summary(*found.info)
+            summary = PieceSummary(*found.info)
             for ref, count in summary.chunks:
-                chunks.append(Chunk(FileRef(*ref), number, first, count, before))
+                chunks.append(EntryChunk(FileRef(*ref), number, first, count, before))
                 holders.setdefault(summary.holds, number)
                 first += count
             for frames, width in summary.mel_shapes:

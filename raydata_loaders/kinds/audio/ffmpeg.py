@@ -26,7 +26,7 @@ _JITTER_SECONDS = 0.1  # A packet that is later than this follows a pause in the
 _FRAMING_BYTES = 128  # More than this between two packets is a part of the file that FFmpeg could not parse.
 
 
-class Stream(NamedTuple):
+class AudioStream(NamedTuple):
     rate: int
     seconds: float | None  # if the container says so, and does not merely estimate it
 
@@ -53,7 +53,7 @@ def _opened(stretch: Stretch) -> Iterator[Any]:
             raise BadData(f"it cannot be decoded ({error.strerror})", CONVERT) from None
 
 
-def describe(stretch: Stretch) -> Stream:
+def describe(stretch: Stretch) -> AudioStream:
     with _opened(stretch) as stream:
         container, frame = stream.container, next(stream.container.decode(stream), None)
         if frame is None:
@@ -61,7 +61,7 @@ def describe(stretch: Stretch) -> Stream:
         seconds = float(stream.duration * stream.time_base) if stream.duration else None
         if seconds is None and container.duration and len(container.streams) == 1:
             seconds = (container.duration - (container.start_time or 0)) / 1e6
-        return Stream(frame.sample_rate, seconds if container.format.name.startswith(_TIMED) else None)
+        return AudioStream(frame.sample_rate, seconds if container.format.name.startswith(_TIMED) else None)
 
 
 def _frames(stream: Any) -> Iterator[tuple[Any, bool]]:

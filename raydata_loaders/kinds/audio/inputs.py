@@ -22,7 +22,7 @@ from raydata_loaders.formats.folders import globs_of, list_tables, of_its_kind, 
 from raydata_loaders.kinds.audio import decoder
 from raydata_loaders.kinds.audio.formats import manifests
 from raydata_loaders.kinds.audio.formats.fields import Fields, Picker
-from raydata_loaders.kinds.audio.formats.manifests import Manifest
+from raydata_loaders.kinds.audio.formats.manifests import SpeechManifest
 from raydata_loaders.kinds.audio.speaker_folders import NAME_THEM, merged_speakers, speaker_folders
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Limits
@@ -38,7 +38,7 @@ _CHAPTER_TEXTS = (".trans.txt", ".trans.tsv")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class AudioInputs:
     """`listing` has clips, or else files that list utterances, with any that lie `beside` each, by their names.
 
     A file that is a key of `beside` is scanned in one piece.
@@ -61,7 +61,7 @@ def recognised(listing: Listing, fields: Fields, dialect: Dialect, limits: Limit
     likely = (n for n in listing.names if is_list(n) and not n.lower().endswith((*_CHAPTER_TEXTS, *tars.ENDINGS)))
     peeked = set(sorted(likely, key=lambda name: (name.count("/"), ending_of(name) == ".txt"))[:_PEEKS])
     listing = listing.where(peeked.__contains__)
-    found = {file.name for file in listing.files() if Manifest(file, {}, fields, dialect, limits).recognised()}
+    found = {file.name for file in listing.files() if SpeechManifest(file, {}, fields, dialect, limits).recognised()}
     return listing.where(found.__contains__)
 
 
@@ -79,7 +79,7 @@ def leaders(listing: Listing, limits: Limits) -> Listing:
     return Listing(listing.base, list(stats), np.array(list(stats.values()), np.int64).reshape(-1, 3))
 
 
-def _of_lists(listing: Listing, fields: Fields, dialect: Dialect, limits: Limits) -> Inputs:
+def _of_lists(listing: Listing, fields: Fields, dialect: Dialect, limits: Limits) -> AudioInputs:
     listing = leaders(listing, limits)
     wanted = [
         (name, other) for name in listing.names for other in manifests.companions(posixpath.basename(name), fields)
@@ -94,7 +94,7 @@ def _of_lists(listing: Listing, fields: Fields, dialect: Dialect, limits: Limits
     beside = {file.name: {} for file in itertools.compress(files, is_lhotses)} | beside
     files = [file for file in jsons if ending_of(file.name) == ".json"]
     by_line = each(lambda file: manifests.is_json_lines(file, dialect, limits), files, limits.requests)
-    return Inputs(listing, False, beside, [file.name for file in itertools.compress(files, by_line)])
+    return AudioInputs(listing, False, beside, [file.name for file in itertools.compress(files, by_line)])
 
 
 def _in_folders(
@@ -118,12 +118,12 @@ def _in_folders(
 
 def find(
     roots: Sequence[Location], exclude: Collection[str], fields: Fields, dialect: Dialect, limits: Limits
-) -> Inputs:
+) -> AudioInputs:
     """For a folder with clips in it, those clips, whatever else it holds."""
     listing = list_files(roots, ENDINGS, exclude)
     lists = listing.where(is_list)
     if not lists.names:
-        return Inputs(listing, True, by_ending=all(root.name.lower().endswith(ENDINGS) for root in roots))
+        return AudioInputs(listing, True, by_ending=all(root.name.lower().endswith(ENDINGS) for root in roots))
     named = any(is_list(root.name) and not root.is_folder() for root in roots)
     if not (clips := listing.where(lambda name: not is_list(name))).names:
         data = listing if named else _in_folders(roots, listing, fields, dialect, limits)
@@ -140,7 +140,7 @@ def find(
     unused = likely.subset(
         [at for at, it in enumerate(likely.files()) if _may_name(stems, it, fields, dialect, limits)]
     )
-    return Inputs(clips, True, unused=[*leaders(unused, limits).names, *lists.ending_in(tars.ENDINGS[:1]).names])
+    return AudioInputs(clips, True, unused=[*leaders(unused, limits).names, *lists.ending_in(tars.ENDINGS[:1]).names])
 
 
 def _stem(path: str) -> str:
@@ -154,7 +154,7 @@ def _may_name(stems: Collection[str], file: File, fields: Fields, dialect: Diale
     fields = Fields({**fields.named, "text": None})
     pick = Picker(fields)
     with contextlib.suppress(BadData):
-        for row in itertools.islice(Manifest(file, {}, fields, dialect, limits).rows(0, file.size), _ROWS_PEEKED):
+        for row in itertools.islice(SpeechManifest(file, {}, fields, dialect, limits).rows(0, file.size), _ROWS_PEEKED):
             column = None if isinstance(row.record, BadData) else pick.roles(row.record).get("audio")
             if isinstance(row.record, BadData) or column is None or _stem(str(row.record[column])) in stems:
                 return True
@@ -162,7 +162,7 @@ def _may_name(stems: Collection[str], file: File, fields: Fields, dialect: Diale
     return True
 
 
-def review(found: Inputs, by_folder: bool) -> Iterator[Notice]:
+def review(found: AudioInputs, by_folder: bool) -> Iterator[Notice]:
     """What is doubtful about a folder of clips. `by_folder` says that folders name the speakers."""
     base, names = found.listing.base, found.listing.names
     if found.unused:

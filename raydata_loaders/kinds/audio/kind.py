@@ -25,7 +25,7 @@ from raydata_loaders.kinds.audio.decoder import DECODABLE, MELS, SOUNDS, UNDECOD
 from raydata_loaders.kinds.audio.formats import kaldi, manifests
 from raydata_loaders.kinds.audio.formats.cells import Embedded
 from raydata_loaders.kinds.audio.formats.fields import Fields, Picker
-from raydata_loaders.kinds.audio.formats.manifests import Manifest
+from raydata_loaders.kinds.audio.formats.manifests import SpeechManifest
 from raydata_loaders.kinds.audio.reader import AudioReader
 from raydata_loaders.kinds.audio.recipe import audio_loader
 from raydata_loaders.kinds.drawing import Batch
@@ -143,7 +143,7 @@ def _names_sound(file: File, dialect: Dialect) -> bool:
         return tars.Tar(file, Limits()).begins_with(SOUNDS)
     as_lines = manifests.is_json_lines(file, dialect, Limits())
     file = file._replace(name=manifests.as_json_lines(file.name)) if as_lines else file
-    manifest, pick = Manifest(file, {}, Fields({"text": None}), dialect, Limits()), Picker(Fields())
+    manifest, pick = SpeechManifest(file, {}, Fields({"text": None}), dialect, Limits()), Picker(Fields())
     if not manifest.recognised():
         return False
     if manifest.is_a_toolkits:

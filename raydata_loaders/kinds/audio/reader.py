@@ -29,14 +29,14 @@ from raydata_loaders.index.reader import BadRows, Read, Reader, Request
 from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.kinds.audio.decoder import READY
 from raydata_loaders.kinds.audio.entries import AUDIO, MEL, narrowed, place_in
-from raydata_loaders.kinds.audio.formats.fields import Fields, Reach, Span
-from raydata_loaders.kinds.audio.formats.manifests import Manifest, is_kaldi
+from raydata_loaders.kinds.audio.formats.fields import Fields, Reach, TimeSpan
+from raydata_loaders.kinds.audio.formats.manifests import SpeechManifest, is_kaldi
 from raydata_loaders.kinds.audio.renderer import Rendered, Renderer
-from raydata_loaders.kinds.audio.row_options import Shaping
+from raydata_loaders.kinds.audio.row_options import RowOptions
 from raydata_loaders.kinds.audio.scan import LIGHT, light_columns
 from raydata_loaders.kinds.audio.speaker_folders import NAME_THEM
 from raydata_loaders.kinds.audio.speakers import Speakers, has_numbered_speakers
-from raydata_loaders.kinds.audio.utterances import CorpusMeta
+from raydata_loaders.kinds.audio.utterances import AudioMeta
 from raydata_loaders.plan.batching import Budget
 from raydata_loaders.plan.state import Identity, differences, earlier_records
 from raydata_loaders.transforms.draws import hashes
@@ -57,10 +57,10 @@ class AudioReader(Reader):
     derived = ("speakers", "vocabulary and labels")
     lengths_keys = MappingProxyType({"mel": "length"})
 
-    def __init__(self, catalog: Catalog, speakers: Speakers, shaping: Shaping, text: bool, dialect: Dialect) -> None:
+    def __init__(self, catalog: Catalog, speakers: Speakers, shaping: RowOptions, text: bool, dialect: Dialect) -> None:
         super().__init__(catalog)
         self._dialect = dialect
-        self._speakers, self._shaping, self.meta = speakers, shaping, CorpusMeta(**catalog.about.meta)
+        self._speakers, self._shaping, self.meta = speakers, shaping, AudioMeta(**catalog.about.meta)
         self.features = features = Features(**catalog.about.options["features"])
         self._text = text and self.meta.has_text and shaping.len_crop is None
         self._listed = self.meta.encoding is not None  # The samples are rows, not whole inputs.
@@ -173,7 +173,7 @@ class AudioReader(Reader):
             found = {unit: row, "clip": fetched.strings("clip")[0]}
         if catalog.bulk and "clips" in catalog.bulk.index.arrays:
             found["clip"] = catalog.bulk.shown(int(catalog.light("bulk", ids)[0]))
-        span = Span(*(catalog.light(name, ids)[0].item() for name in Span._fields))
+        span = TimeSpan(*(catalog.light(name, ids)[0].item() for name in TimeSpan._fields))
         if span.reach >= Reach.FOR:
             found |= {"offset": span.start} | ({} if math.isnan(span.seconds) else {"duration": round(span.seconds, 6)})
         return found | ({"text": fetched.strings("transcript")[0]} if self.meta.has_text else {})
@@ -192,7 +192,7 @@ class AudioReader(Reader):
         features = self.features
         stated = [samples / np.maximum(rates, 1)]
         if self._listed:
-            start, stop, reach = (self.catalog.light(name, ids) for name in Span._fields)
+            start, stop, reach = (self.catalog.light(name, ids) for name in TimeSpan._fields)
             stated[:0] = [stated[0] - start, stop - start * (reach >= Reach.UNTIL)]
         seconds = frames * features.hop / features.sample_rate
         for exact in stated:
@@ -285,7 +285,7 @@ class AudioReader(Reader):
     def samples(self, ids: np.ndarray, gather: Gatherer) -> tuple[Samples, BadRows]:
         """Mels, or waveforms at the features' rate if this loader needs sound."""
         kind, ones = AUDIO if self._shaping.needs_sound else MEL, np.ones(len(ids), np.int64)
-        renderer = dataclasses.replace(self._renderer, shaping=Shaping(outputs=(kind,)), storing=True)
+        renderer = dataclasses.replace(self._renderer, shaping=RowOptions(outputs=(kind,)), storing=True)
         ragged = ["clip", *("text", "transcript") * self.meta.has_text] if self._listed else []
         rendered, fetched = renderer.render(Request(ids, 0 * ones, ones, 0, gather), ragged)
         values, lengths = rendered.outputs[kind].values, rendered.outputs[kind].filled
@@ -340,7 +340,7 @@ class AudioReader(Reader):
         return (
             self._dialect
             if file.name == STORE_MARK
-            else Manifest(file, {}, fields, self._dialect, catalog.limits).settled()
+            else SpeechManifest(file, {}, fields, self._dialect, catalog.limits).settled()
         )
 
     def record_numbers(self, ids: np.ndarray) -> np.ndarray | None:

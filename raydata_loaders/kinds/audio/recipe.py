@@ -19,7 +19,7 @@ from raydata_loaders.files.location import resolve_output
 from raydata_loaders.formats.dialect import Dialect, DialectKeywords
 from raydata_loaders.kinds.audio.catalog import corpus_of, open_audio
 from raydata_loaders.kinds.audio.reader import AudioReader
-from raydata_loaders.kinds.audio.row_options import Shaping
+from raydata_loaders.kinds.audio.row_options import RowOptions
 from raydata_loaders.kinds.audio.speakers import find_speakers, load_embeddings
 from raydata_loaders.loader import Loader
 from raydata_loaders.options import (
@@ -83,7 +83,7 @@ def _open(paths: Paths | Mapping[str, Any], keywords: AudioKeywords, options: Op
     return catalog, find_speakers(catalog, speaker if callable(speaker) else None, keywords.get("speakers"), embeddings)
 
 
-def _kept(selection: Selection, shaping: Shaping) -> Selection:
+def _kept(selection: Selection, shaping: RowOptions) -> Selection:
     """The utterances of the wanted length, to within a frame."""
     reader = selection.reader
     assert isinstance(reader, AudioReader)
@@ -145,7 +145,7 @@ def audio_loader(
     read the files: see docs/speech.md. See `Loader` for the shared keywords.
     """
     chosen = shared(keywords, AudioLoaderKeywords, batch_size=whole("batch_size", batch_size))
-    shaping = Shaping.checked(len_crop, max_frames, Normalize(scale, shift), outputs, keywords, sync_buckets)
+    shaping = RowOptions.checked(len_crop, max_frames, Normalize(scale, shift), outputs, keywords, sync_buckets)
     catalog, who = _open(paths, keywords, chosen)
     reader = AudioReader(catalog, who, shaping, keywords.get("text") is not False, Dialect.among(keywords))
     return Loader(Indexed(_kept(Selection(reader), shaping), chosen))
@@ -166,7 +166,7 @@ def read_audio(
     are those of `audio_loader`.
     """
     chosen = shared_by_datasets(keywords, AudioReaderKeywords)
-    shaping = Shaping.checked(len_crop, None, Normalize(), "mel" if outputs is None else outputs, keywords)
+    shaping = RowOptions.checked(len_crop, None, Normalize(), "mel" if outputs is None else outputs, keywords)
     catalog, who = _open(paths, keywords, chosen)
     if outputs is None and len_crop is None and not shaping.masks and catalog.summary("rate").least:
         shaping = dataclasses.replace(shaping, outputs=("audio",))

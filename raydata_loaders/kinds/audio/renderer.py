@@ -12,12 +12,12 @@ import numpy as np
 from raydata_loaders import buffers
 from raydata_loaders.errors import BadData, LoaderError, Skipped
 from raydata_loaders.index.array_file import Arrays
-from raydata_loaders.index.gather import Fetched, Gatherer, Items
+from raydata_loaders.index.gather import Fetched, Gatherer, ItemRange
 from raydata_loaders.index.protocols import damaged_rows
 from raydata_loaders.index.reader import Request
 from raydata_loaders.kinds.audio.entries import MEL
 from raydata_loaders.kinds.audio.formats.fields import SLACK_SECONDS
-from raydata_loaders.kinds.audio.row_options import Shaping
+from raydata_loaders.kinds.audio.row_options import RowOptions
 from raydata_loaders.kinds.audio.sounds import Cut, Sound, Sounds
 from raydata_loaders.pickling import WithoutCaches
 from raydata_loaders.transforms.crop import draw_crops
@@ -29,7 +29,7 @@ from raydata_loaders.transforms.waves import Wave, resampled_length
 
 
 @dataclass
-class Padded:
+class PaddedRows:
     """Rows end to end in `values` `[items, ...]`. Each has `filled` `[N]` items at the start of its box."""
 
     values: np.ndarray
@@ -56,7 +56,7 @@ class Rendered:
     starts: np.ndarray
     lengths: np.ndarray
     speeds: np.ndarray
-    outputs: dict[str, Padded] = field(default_factory=dict)
+    outputs: dict[str, PaddedRows] = field(default_factory=dict)
     bad: dict[int, BadData | Skipped] = field(default_factory=dict)
 
 
@@ -66,7 +66,7 @@ class Renderer(WithoutCaches):
 
     features: Features
     n_mels: int
-    shaping: Shaping
+    shaping: RowOptions
     bank: Arrays | None
     stated: bool
     storing: bool = False
@@ -167,7 +167,7 @@ class Renderer(WithoutCaches):
         if self.shaping.len_crop is not None:
             starts, lengths = draw_crops(frames, self.shaping.len_crop, draws[places])
         out.starts[places], out.lengths[places], mel.filled[places] = starts, lengths, self._filled(frames, starts)
-        fetched = Gatherer(bulk, request.gather.stage).fetch(ids, {MEL: Items(starts, mel.filled[places]), **also})
+        fetched = Gatherer(bulk, request.gather.stage).fetch(ids, {MEL: ItemRange(starts, mel.filled[places]), **also})
         fetched.copy(MEL, mel.values, mel.boxes.starts[places])
         return fetched
 
@@ -187,7 +187,9 @@ class Renderer(WithoutCaches):
             boxes = Rectangles.around(room, sizes)
             if not self.storing:
                 limits.check_batch(4 * int((boxes.widths * sizes).max() * np.prod(item)))
-            out.outputs[name] = Padded(buffers.empty((boxes.starts[-1], *item), np.float32), boxes, np.array(filled))
+            out.outputs[name] = PaddedRows(
+                buffers.empty((boxes.starts[-1], *item), np.float32), boxes, np.array(filled)
+            )
         return out
 
     def _finish_mels(self, request: Request, out: Rendered) -> None:

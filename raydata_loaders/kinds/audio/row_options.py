@@ -33,7 +33,7 @@ def _several(value: Any) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
-class Shaping:
+class RowOptions:
     len_crop: int | None = None
     max_frames: int | None = None
     normalize: Normalize = field(default_factory=Normalize)
@@ -48,7 +48,7 @@ class Shaping:
     @classmethod
     def checked(
         cls, len_crop: Any, max_frames: Any, normalize: Normalize, outputs: Any, given: Mapping[str, Any], sync: Any = 1
-    ) -> Shaping:
+    ) -> RowOptions:
         """`given` has the keywords that the loader and the reader share."""
         speed, augment = given.get("speed"), given.get("augment")
         if len_crop is not None and max_frames is not None:

@@ -15,7 +15,7 @@ from raydata_loaders.files.text import Text
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.kinds.audio.decoder import Clip
 from raydata_loaders.kinds.audio.entries import table_of
-from raydata_loaders.kinds.audio.formats.fields import Span
+from raydata_loaders.kinds.audio.formats.fields import TimeSpan
 
 _SHARED = ".trans.txt"
 _OWN = (".txt", ".lab", ".normalized.txt")  # The last is LibriTTS's.
@@ -74,5 +74,5 @@ class Sidecars:
             text = found.get("", found.get(posixpath.splitext(posixpath.basename(name))[0]))
             name = name.encode(errors="backslashreplace").decode()
             speaker = clips.index.text("speaker", file).encode(errors="backslashreplace").decode()
-            rows.append((0, name, *Span(), 0, samples or frames, rate, run_up, speaker, text, False))
+            rows.append((0, name, *TimeSpan(), 0, samples or frames, rate, run_up, speaker, text, False))
         return table_of(rows, ()), bad

@@ -14,14 +14,14 @@ from raydata_loaders.columns import blobs
 from raydata_loaders.errors import BadData
 from raydata_loaders.files.streams import Stretch
 from raydata_loaders.index.catalog import Catalog
-from raydata_loaders.index.gather import Fetched, Gatherer, Items
+from raydata_loaders.index.gather import Fetched, Gatherer, ItemRange
 from raydata_loaders.kinds.audio.decoder import UNSEEN, Clip, Cursor, mixed
 from raydata_loaders.kinds.audio.entries import AUDIO, FULL_SCALE
-from raydata_loaders.kinds.audio.formats.fields import Reach, Span
+from raydata_loaders.kinds.audio.formats.fields import Reach, TimeSpan
 from raydata_loaders.kinds.audio.probe import Levels, Probe, listen, measure
 from raydata_loaders.transforms.waves import AT_ONCE, Wave, resampled_length, source_span
 
-_WHOLE = Span()
+_WHOLE = TimeSpan()
 
 
 class Cut(NamedTuple):
@@ -88,7 +88,7 @@ class Sounds:
         catalog, count = self.gather.catalog, len(self.ids)
         clips, spans, masks = list(map(Clip, *map(self._light, Clip._fields))), [_WHOLE] * count, [0] * count
         if catalog.bulk:
-            spans, masks = list(map(Span, *map(self._light, Span._fields))), self._light("channels")
+            spans, masks = list(map(TimeSpan, *map(self._light, TimeSpan._fields))), self._light("channels")
         channel = catalog.about.options.get("channel")
 
         def first_look(stretch: Stretch) -> Probe:
@@ -114,7 +114,7 @@ class Sounds:
             except BadData as error:
                 return error
 
-        def is_whole(clip: Clip, span: Span) -> bool:
+        def is_whole(clip: Clip, span: TimeSpan) -> bool:
             return (not self.cropped and span.reach < Reach.FOR) or clip.preroll >= clip.samples > 0
 
         return decode, np.array(list(map(is_whole, clips, spans)))
@@ -128,7 +128,7 @@ class Sounds:
         routes = [_Route(samples, rate, self.rate, played) for samples, rate, played in lengths]
         cuts = [self.cut(at, route.length) for at, route in enumerate(routes)]
         low, high = np.array([route.source(cut) for route, cut in zip(routes, cuts, strict=True)]).T
-        fetched = Gatherer(bulk, self.gather.stage).fetch(ids, {AUDIO: Items(low, high - low), **also})
+        fetched = Gatherer(bulk, self.gather.stage).fetch(ids, {AUDIO: ItemRange(low, high - low), **also})
         values, firsts = fetched.end_to_end(AUDIO), (bounds(high - low)[:-1] - low).tolist()
 
         def sound(route: _Route, cut: Cut, first: int) -> Sound:

@@ -29,10 +29,10 @@ from raydata_loaders.index.index import About, hash_files
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import Call, Draft, Found, PartWriter, Runner
 from raydata_loaders.index.second_pass import second_pass
-from raydata_loaders.kinds.audio.checker import Checked, Checker, hashed
+from raydata_loaders.kinds.audio.checker import Checked, EntryChecker, hashed
 from raydata_loaders.kinds.audio.decoder import Clip
-from raydata_loaders.kinds.audio.entries import Chunk, EntriesMeta, chunks_of
-from raydata_loaders.kinds.audio.formats.fields import Fields, Span
+from raydata_loaders.kinds.audio.entries import EntriesMeta, EntryChunk, chunks_of
+from raydata_loaders.kinds.audio.formats.fields import Fields, TimeSpan
 from raydata_loaders.kinds.audio.scan import LIGHT, VERSION, AudioScanner, FeatureOptions
 from raydata_loaders.kinds.audio.sidecars import Sidecars
 from raydata_loaders.kinds.audio.speaker_folders import merged_speakers, nested_speakers
@@ -42,11 +42,11 @@ from raydata_loaders.transforms.draws import hashes
 from raydata_loaders.transforms.features import Features
 
 # `bulk` is an utterance's id in the catalog that has its sound. `name` and `clip_name` are hashes, for splits.
-_COPIED = ("bulk", "row", "name", "clip_name", "channels", *Span._fields)
+_COPIED = ("bulk", "row", "name", "clip_name", "channels", *TimeSpan._fields)
 _FOLDER_CHUNK = 4096
 
 
-class CorpusMeta(NamedTuple):
+class AudioMeta(NamedTuple):
     """The `meta` of a catalog of audio. A folder of clips has only `n_mels`, and no `encoding`."""
 
     n_mels: int
@@ -70,7 +70,7 @@ def _tokenizer_option(given: Tokenizing) -> Any:
 
 
 @dataclass(frozen=True)
-class Corpus:
+class SpeechOptions:
     """The keywords that say how to read utterances. `text` is None if transcripts are taken where there are any."""
 
     feature_options: FeatureOptions
@@ -94,7 +94,7 @@ class Corpus:
 class StoreOpener(AudioScanner):
     """Only says whether a store honours the keywords."""
 
-    def __init__(self, corpus: Corpus) -> None:
+    def __init__(self, corpus: SpeechOptions) -> None:
         super().__init__(corpus.feature_options)
         self._corpus = corpus
 
@@ -152,11 +152,11 @@ class _Encoder:
 
 
 def _check(
-    draft: Draft, checker: Checker, chunks: Sequence[Chunk], options: Options, run: Runner
+    draft: Draft, checker: EntryChecker, chunks: Sequence[EntryChunk], options: Options, run: Runner
 ) -> tuple[Checked, list[Any]]:
     """What all chunks have together, and each one's utterances with their first id and their file's name."""
     names, whole, refs = draft.listing.names, Checked(), []
-    calls = [Call(functools.partial(Checker.check, chunk=chunk), [names[chunk.file]]) for chunk in chunks]
+    calls = [Call(functools.partial(EntryChecker.check, chunk=chunk), [names[chunk.file]]) for chunk in chunks]
     for chunk, found in zip(chunks, run("Checking", calls, checker), strict=True):
         draft.skipped += found.skipped
         enforce_budget(draft.skipped, options.on_error, options.max_errors)
@@ -172,13 +172,13 @@ def _check(
     return whole, refs
 
 
-def _fill(draft: Draft, corpus: Corpus, checker: Checker, options: Options, run: Runner) -> None:
+def _fill(draft: Draft, corpus: SpeechOptions, checker: EntryChecker, options: Options, run: Runner) -> None:
     entries, sidecars, clips = checker.entries, checker.sidecars, checker.clips
     if sidecars:
         starts, total = range(0, entries.index.num_samples, _FOLDER_CHUNK), entries.index.num_samples
         files = entries.index.find(np.array(starts))[0].tolist()
         chunks = [
-            Chunk(FileRef("", 0), file, at, min(_FOLDER_CHUNK, total - at), 0)
+            EntryChunk(FileRef("", 0), file, at, min(_FOLDER_CHUNK, total - at), 0)
             for file, at in zip(files, starts, strict=True)
         ]
     else:
@@ -210,17 +210,17 @@ def _fill(draft: Draft, corpus: Corpus, checker: Checker, options: Options, run:
     sources = digest([hash_files([], others[:, :2]), draft.about.contents if clips else None])
     characters = bool(tokenizing and tokenizing.characters)
     n_mels = entries.about.meta["n_mels"] or checker.features.n_mels
-    meta = CorpusMeta(n_mels, encoding, encoder.has_text, characters, list(codebook.dtypes), whole.unseen, sources)
+    meta = AudioMeta(n_mels, encoding, encoder.has_text, characters, list(codebook.dtypes), whole.unseen, sources)
     draft.meta = meta._replace(by_line=entries.about.meta.get("by_line", ()))._asdict()
 
 
 def open_utterances(
-    entries: Catalog, clips: Catalog | None, sidecars: Sidecars | None, corpus: Corpus, options: Options
+    entries: Catalog, clips: Catalog | None, sidecars: Sidecars | None, corpus: SpeechOptions, options: Options
 ) -> Catalog:
-    """The catalog of the utterances that `entries` lists. See `Checker` for the first three."""
+    """The catalog of the utterances that `entries` lists. See `EntryChecker` for the first three."""
     index, cache, features = entries.index, entries.places.cache, corpus.feature_options.features
     tokenizing = corpus.tokenizing if sidecars or EntriesMeta(**entries.about.meta).has_text else None
-    checker = Checker(entries, clips, sidecars, features, tokenizing, corpus.fields.labels, corpus.labels)
+    checker = EntryChecker(entries, clips, sidecars, features, tokenizing, corpus.fields.labels, corpus.labels)
     listing = Listing(entries.places.base, index.names(), np.array(index.arrays["stats"]))
     how = ["utterances", VERSION, corpus.options(), corpus.tokenizing.identity(), corpus.labels]
     how += [entries.arrays.file.name, clips and clips.arrays.file.name]

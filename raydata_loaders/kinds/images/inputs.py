@@ -14,7 +14,7 @@ from raydata_loaders.formats.folders import globs_of
 from raydata_loaders.formats.held_out import refuse_held_out
 from raydata_loaders.formats.records import Records
 from raydata_loaders.kinds.images.decoder import ENDINGS, is_image
-from raydata_loaders.kinds.images.scan import FolderScanner, ImageTableScanner, Layout, TarScanner, image_column
+from raydata_loaders.kinds.images.scan import FolderScanner, ImageOptions, ImageTableScanner, TarScanner, image_column
 from raydata_loaders.options import Limits
 from raydata_loaders.runtime.opening import store_among
 
@@ -29,7 +29,7 @@ def _is_image_cell(cell: Any) -> bool:
     return is_image(cell) if isinstance(cell, bytes) else isinstance(cell, str) and cell.lower().endswith(ENDINGS)
 
 
-def lists_images(file: File, layout: Layout, limits: Limits) -> bool:
+def lists_images(file: File, layout: ImageOptions, limits: Limits) -> bool:
     """Whether a tar's first members, or the first rows of a table, are or name images."""
     with contextlib.suppress(BadData):
         if tars.is_tar(file.name):
@@ -41,7 +41,7 @@ def lists_images(file: File, layout: Layout, limits: Limits) -> bool:
     return False
 
 
-def _refuse_lists(listing: Listing, images: Listing, layout: Layout, limits: Limits) -> None:
+def _refuse_lists(listing: Listing, images: Listing, layout: ImageOptions, limits: Limits) -> None:
     """A table among the images may give other samples and labels than their folders do."""
     for file in sorted(listing.ending_in(LIST_ENDINGS).files(), key=lambda file: file.name.count("/"))[:_PEEKS]:
         if lists_images(file, layout, limits):
@@ -51,7 +51,7 @@ def _refuse_lists(listing: Listing, images: Listing, layout: Layout, limits: Lim
             )
 
 
-def find(roots: Sequence[Location], layout: Layout, limits: Limits) -> tuple[ImageTableScanner, Listing | None]:
+def find(roots: Sequence[Location], layout: ImageOptions, limits: Limits) -> tuple[ImageTableScanner, Listing | None]:
     """The scanner for these paths. Images come with their listing, which may have taken long."""
     endings = (*ENDINGS, *LIST_ENDINGS)
     if store_among(roots, endings):

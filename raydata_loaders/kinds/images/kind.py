@@ -13,7 +13,7 @@ from raydata_loaders.kinds.drawing import Batch
 from raydata_loaders.kinds.images.decoder import ENDINGS
 from raydata_loaders.kinds.images.inputs import LIST_ENDINGS, lists_images
 from raydata_loaders.kinds.images.recipe import image_loader
-from raydata_loaders.kinds.images.scan import Layout
+from raydata_loaders.kinds.images.scan import ImageOptions
 from raydata_loaders.kinds.kind import Given, Guess, Kind, some_files
 from raydata_loaders.loader import Loader
 from raydata_loaders.options import Limits
@@ -33,7 +33,7 @@ class ImageKind(Kind):
     def takes_records(self, listing: Listing, given: Given) -> bool:
         if {"text", "context_size"} & set(given):
             return False
-        layout = Layout(dialect=Dialect.among(given))
+        layout = ImageOptions(dialect=Dialect.among(given))
         return any(lists_images(file, layout, Limits()) for file in some_files(listing, LIST_ENDINGS))
 
     def takes_table_store(self, manifest: Manifest, given: Given) -> bool:

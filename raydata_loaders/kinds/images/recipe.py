@@ -18,7 +18,7 @@ from raydata_loaders.formats.dialect import Dialect, DialectKeywords
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.kinds.images import decoder, inputs, resize
 from raydata_loaders.kinds.images.reader import IMAGE, ImageReader
-from raydata_loaders.kinds.images.scan import LABEL, MEMBER, Layout, image_column
+from raydata_loaders.kinds.images.scan import LABEL, MEMBER, ImageOptions, image_column
 from raydata_loaders.kinds.tables.choice import Choice, schema_of
 from raydata_loaders.kinds.tables.recipe import loader_of, with_choice
 from raydata_loaders.loader import Loader
@@ -58,7 +58,7 @@ class ImageReaderKeywords(ImageKeywords, ReaderKeywords):
     pass
 
 
-def _layout(keywords: ImageKeywords) -> Layout:
+def _layout(keywords: ImageKeywords) -> ImageOptions:
     image = keywords.get("image")
     if not isinstance(image, str | None):
         raise TypeError(f"image must be the name of one column, not {image!r}")
@@ -66,7 +66,9 @@ def _layout(keywords: ImageKeywords) -> Layout:
     if IMAGE in columns or image in columns:
         raise LoaderError(f"columns={columns} names the images, or the key {IMAGE!r} that they get. Leave that out.")
     level = keywords.get("class_level")
-    return Layout(image, columns, None if level is None else whole("class_level", level, 0), Dialect.among(keywords))
+    return ImageOptions(
+        image, columns, None if level is None else whole("class_level", level, 0), Dialect.among(keywords)
+    )
 
 
 def _source(catalog: Catalog) -> Field | None:

@@ -35,7 +35,7 @@ _LIKELY_COLUMNS = ("img", "jpg", "png", "webp", "bytes", "image_path", "file_nam
 
 
 @dataclass(frozen=True)
-class Layout:
+class ImageOptions:
     """The keywords that say where the images and their columns are."""
 
     image: str | None = None
@@ -67,7 +67,7 @@ class ImageTableScanner(TableScanner):
     other_stores = ()
     extensions = tuple(ending for ending in EXTENSIONS if ending_of(f"a{ending}") != ".txt")
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ImageOptions) -> None:
         super().__init__(layout.columns, layout.dialect)
         self._layout = layout
 

@@ -10,7 +10,7 @@ from raydata_loaders.files.listing import File
 from raydata_loaders.files.parsers import refuse_stand_ins
 from raydata_loaders.files.text import Text
 from raydata_loaders.formats.dialect import Dialect
-from raydata_loaders.formats.rows import Block, Row, in_blocks
+from raydata_loaders.formats.rows import RecordBlock, Row, in_blocks
 from raydata_loaders.options import Limits
 
 
@@ -22,7 +22,7 @@ def _lines(file: File, dialect: Dialect, limits: Limits) -> Iterator[str]:
         raise BadData(f"in {file.name}, {bad.problem}", bad.fix) from None
 
 
-def aligned_blocks(files: Mapping[str, File], dialect: Dialect, limits: Limits) -> Iterator[Block]:
+def aligned_blocks(files: Mapping[str, File], dialect: Dialect, limits: Limits) -> Iterator[RecordBlock]:
     """A line that is blank in only some files is an empty value, so that the rows below it still line up."""
 
     def rows() -> Iterator[Row]:

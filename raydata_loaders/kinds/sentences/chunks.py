@@ -20,7 +20,7 @@ from raydata_loaders.columns.texts import Tokenizing, count_blank
 from raydata_loaders.columns.vocab import normalized
 from raydata_loaders.errors import BadData
 from raydata_loaders.formats.dialect import Dialect
-from raydata_loaders.formats.rows import Block
+from raydata_loaders.formats.rows import RecordBlock
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import PartWriter
 
@@ -50,7 +50,7 @@ class Corpus:
         return self.prefix if name == self.text[0] else ""
 
 
-def _columns(block: Block, width: int) -> tuple[np.ndarray, Sequence[Any], dict[int, BadData]]:
+def _columns(block: RecordBlock, width: int) -> tuple[np.ndarray, Sequence[Any], dict[int, BadData]]:
     """The rows' numbers, their columns as Arrow arrays or else as lists, and by place the rows that are bad."""
     if batch := block.batch():
         return batch.numbers, list(map(canonical, batch.columns.columns)), {}
@@ -108,7 +108,7 @@ class ChunkWriter:
         kept = [value if at in kinds else None for at, value in enumerate(values)]
         return pa.array(kept, _one_kind(name, list(set(kinds.values()))))
 
-    def add(self, block: Block) -> None:
+    def add(self, block: RecordBlock) -> None:
         corpus = self._corpus
         numbers, given, bad = _columns(block, len(self.examples))
         if not len(numbers):

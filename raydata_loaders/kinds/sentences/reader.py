@@ -17,7 +17,7 @@ from raydata_loaders.columns.vocab import Vocab, vocab_from
 from raydata_loaders.errors import LoaderError, some
 from raydata_loaders.formats.records import counted_in
 from raydata_loaders.index.catalog import Catalog
-from raydata_loaders.index.gather import Fetched, Gatherer, Items
+from raydata_loaders.index.gather import Fetched, Gatherer, ItemRange
 from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.protocols import Description, Rows, Storage
 from raydata_loaders.index.reader import BadRows, Read, Reader, Request
@@ -32,7 +32,7 @@ _CLOSED = "cut rows keep their closing"
 
 
 @dataclass(frozen=True)
-class Shaping:
+class SentenceOptions:
     """The keywords that decide how rows are bucketed, cut and padded."""
 
     order: Sequence[str] = ()
@@ -43,7 +43,9 @@ class Shaping:
     pad: int = 0
 
     @classmethod
-    def checked(cls, order: Any, structure: Any, max_tokens: Any, sync: Any, max_length: Any, pad: Any) -> Shaping:
+    def checked(
+        cls, order: Any, structure: Any, max_tokens: Any, sync: Any, max_length: Any, pad: Any
+    ) -> SentenceOptions:
         order = [] if order is None else list(strings("bucket_order", order))
         if not isinstance(structure, Sequence | None) or len(order) != len(structure or ()):
             raise LoaderError(
@@ -88,7 +90,7 @@ class SentenceReader(Reader):
     of_records = True
     derived = ("vocabulary and labels", "tokens")
 
-    def __init__(self, catalog: Catalog, shaping: Shaping) -> None:
+    def __init__(self, catalog: Catalog, shaping: SentenceOptions) -> None:
         super().__init__(catalog)
         self._shaping, self.batching = shaping, shaping.batching()
         self._meta = CorpusMeta(**catalog.about.meta)
@@ -229,7 +231,7 @@ class SentenceReader(Reader):
 
     def _fetch(self, ids: np.ndarray, gather: Gatherer) -> tuple[Fetched, dict[str, np.ndarray]]:
         lengths = {name: self._lengths(name, ids) for name in self._text}
-        return gather.fetch(ids, {name: Items(0, counts) for name, counts in lengths.items()}), lengths
+        return gather.fetch(ids, {name: ItemRange(0, counts) for name, counts in lengths.items()}), lengths
 
     def _close(self, name: str, ids: np.ndarray, tokens: np.ndarray, starts: np.ndarray) -> None:
         """Put the closing tokens at the end of each row that was cut. Row r lies in `tokens` from `starts[r]` on."""

@@ -21,7 +21,7 @@ from raydata_loaders.formats.dialect import Dialect, DialectKeywords
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.metadata import Beside
 from raydata_loaders.kinds.sentences.chunks import Corpus
-from raydata_loaders.kinds.sentences.reader import PAIR_KEYS, SentenceReader, Shaping
+from raydata_loaders.kinds.sentences.reader import PAIR_KEYS, SentenceOptions, SentenceReader
 from raydata_loaders.kinds.sentences.scan import AlignedScanner, SentenceScanner
 from raydata_loaders.loader import Loader
 from raydata_loaders.options import (
@@ -143,7 +143,7 @@ def _scan_aligned(paths: Mapping[str, Any], corpus: Corpus, options: Options) ->
     return scan(AlignedScanner(corpus, files), listings[corpus.text[0]], options)
 
 
-def _reader(paths: Any, keywords: Mapping[str, Any], shaping: Shaping, options: Options) -> SentenceReader:
+def _reader(paths: Any, keywords: Mapping[str, Any], shaping: SentenceOptions, options: Options) -> SentenceReader:
     corpus = _corpus(paths, keywords)
     if _are_aligned(paths):
         return SentenceReader(_scan_aligned(paths, corpus, options), shaping)
@@ -180,21 +180,23 @@ def sentence_loader(
     `prefix`, their `attention_mask`, and `labels`, which are padded with -100. See `Loader` for the shared keywords.
     """
     chosen = shared(keywords, SentenceLoaderKeywords, batch_size=whole("batch_size", batch_size))
-    shaping = Shaping.checked(bucket_order, bucket_structure, max_tokens, sync_buckets, keywords.get("max_length"), pad)
+    shaping = SentenceOptions.checked(
+        bucket_order, bucket_structure, max_tokens, sync_buckets, keywords.get("max_length"), pad
+    )
     return as_loader(_reader(paths, keywords, shaping, chosen), chosen)
 
 
 def read_sentences(paths: Sentences, **keywords: Unpack[SentenceReaderKeywords]) -> Dataset:
     """A plain Dataset of `id`, labels, and token ids with their lengths, for `Bucket` and `collate`."""
     chosen = shared_by_datasets(keywords, SentenceReaderKeywords)
-    shaping = Shaping.checked(None, None, None, 1, keywords.get("max_length"), 0)
+    shaping = SentenceOptions.checked(None, None, None, 1, keywords.get("max_length"), 0)
     return as_dataset(_reader(paths, keywords, shaping, chosen), chosen)
 
 
 def build_vocab(paths: Sentences, **keywords: Unpack[VocabKeywords]) -> Vocab:
     """The default tokenizer's vocabulary of a corpus, counted on the cluster."""
     chosen = shared(keywords, VocabKeywords)
-    vocab = _reader(paths, keywords, Shaping(), chosen).tables()["vocab"]
+    vocab = _reader(paths, keywords, SentenceOptions(), chosen).tables()["vocab"]
     if vocab is None:
         raise LoaderError("There are no words to count: the text is token ids already, or the tokenizer has its own.")
     return vocab

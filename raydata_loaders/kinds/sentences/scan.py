@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from raydata_loaders.arrays import Column, Ragged
 from raydata_loaders.columns import labels
-from raydata_loaders.columns.codebook import Codebook, Tally, contradictions, label_dtypes, load_table
+from raydata_loaders.columns.codebook import Codebook, ValueCounts, contradictions, label_dtypes, load_table
 from raydata_loaders.columns.schema import batch_key
 from raydata_loaders.columns.texts import as_ragged
 from raydata_loaders.columns.vocab import WordRules
@@ -24,7 +24,7 @@ from raydata_loaders.files.listing import File
 from raydata_loaders.files.maps import check_unchanged
 from raydata_loaders.formats.dialect import EXTENSIONS
 from raydata_loaders.formats.records import Records
-from raydata_loaders.formats.rows import Block
+from raydata_loaders.formats.rows import RecordBlock
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import Call, Draft, Found, PartWriter, Piece, Runner, Scanner
@@ -45,12 +45,14 @@ class _Saved(NamedTuple):
     file: str
 
 
-def _count(cache: Cache, words: Sequence[str], classes: Sequence[str], chunks: Sequence[_Saved]) -> Tally:
-    tally = Tally()
+def _count(cache: Cache, words: Sequence[str], classes: Sequence[str], chunks: Sequence[_Saved]) -> ValueCounts:
+    tally = ValueCounts()
     for chunk in chunks:
         table = load_table(cache, chunk.ref)
-        tally.add(Tally.of((table[name].combine_chunks() for name in words), {name: table[name] for name in classes}))
-    return Tally([tally.token_counts()] if words else [], tally.values)
+        tally.add(
+            ValueCounts.of((table[name].combine_chunks() for name in words), {name: table[name] for name in classes})
+        )
+    return ValueCounts([tally.token_counts()] if words else [], tally.values)
 
 
 def _encode(
@@ -151,7 +153,7 @@ class SentenceScanner(Scanner):
         found = self._chunks(records.blocks(corpus.text + corpus.columns, piece.start, piece.stop), records.typed, out)
         return found._replace(counts={**found.counts, **records.counts}, lines=records.count)
 
-    def _chunks(self, blocks: Iterable[Block], typed: bool, out: PartWriter) -> Found:
+    def _chunks(self, blocks: Iterable[RecordBlock], typed: bool, out: PartWriter) -> Found:
         writer = ChunkWriter(self._corpus, typed, out)
         refs = []
         for block in blocks:
@@ -191,7 +193,7 @@ class SentenceScanner(Scanner):
         dtypes = label_dtypes(examples, corpus.labels)
         unlisted = [name for name, dtype in dtypes.items() if dtype == "class" and name not in corpus.labels]
         uncounted = words if tokenizing.builds_vocab else []
-        tally = Tally()
+        tally = ValueCounts()
         calls = [
             Call(functools.partial(_count, draft.cache, uncounted, unlisted, each), files) for each, files in shares
         ]

@@ -16,7 +16,7 @@ from raydata_loaders.kinds.tables import tensor_files
 from raydata_loaders.options import Limits
 
 
-class Origin(NamedTuple):
+class PartOrigin(NamedTuple):
     """Where a part's samples, from the id `first` on, came from: the piece from `start` to `stop` of their file.
 
     A row's number in the piece is `base` plus its `ROW`, and the file has `before` more above the piece.
@@ -46,7 +46,7 @@ def _in_shard(file: File, number: int, limits: Limits) -> dict[str, Any]:
     return found
 
 
-def _in_records(records: Records, origin: Origin, number: int) -> dict[str, Any]:
+def _in_records(records: Records, origin: PartOrigin, number: int) -> dict[str, Any]:
     names = records.columns()
     for block in records.blocks((), origin.start, origin.stop, names):
         batch = block.batch()
@@ -60,7 +60,7 @@ def _in_records(records: Records, origin: Origin, number: int) -> dict[str, Any]
 
 
 def unread_strings(
-    file: File, origin: Origin, number: int, options: Mapping[str, Any], limits: Limits
+    file: File, origin: PartOrigin, number: int, options: Mapping[str, Any], limits: Limits
 ) -> dict[str, str]:
     """Those that the scan left in the file, since the `columns` among its `options` did not name them."""
     check_if_local(file)

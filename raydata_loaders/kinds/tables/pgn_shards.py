@@ -34,7 +34,7 @@ _PACKED_TASKS = 64  # Each unpacks the whole file, which is hundreds of times qu
 _PACKING_RATIO = 8
 
 
-class Share(NamedTuple):
+class GameRange(NamedTuple):
     """A task's games: those that begin in a range of bytes.
 
     A compressed file can only be read from its start. So its games are counted off in runs of `run_characters`, and
@@ -49,15 +49,15 @@ class Share(NamedTuple):
     run_characters: int = sys.maxsize
 
 
-def shares(file: File, piece_bytes: int) -> list[Share]:
+def shares(file: File, piece_bytes: int) -> list[GameRange]:
     starts = range(0, max(1, file.size), piece_bytes)
     if file.suffix not in compression.ENDINGS:
-        return [Share(file, start, start + piece_bytes) for start in starts]
+        return [GameRange(file, start, start + piece_bytes) for start in starts]
     tasks = min(_PACKED_TASKS, len(starts))
-    return [Share(file, 0, file.size, turn, tasks, piece_bytes * _PACKING_RATIO) for turn in range(tasks)]
+    return [GameRange(file, 0, file.size, turn, tasks, piece_bytes * _PACKING_RATIO) for turn in range(tasks)]
 
 
-def games(share: Share) -> Iterator[tuple[int, str]]:
+def games(share: GameRange) -> Iterator[tuple[int, str]]:
     """Each game of the share, with the number of its run."""
     file, start, stop = share.file, share.start, share.stop
     refuse_stand_ins(file)
@@ -82,7 +82,9 @@ def save_shard(encoded: Sequence[Rows], out: Location) -> str:
     return name
 
 
-def convert(share: Share, encode: Encode, out: Location, shard_rows: int) -> tuple[list[tuple[int, str]], Counter[str]]:
+def convert(
+    share: GameRange, encode: Encode, out: Location, shard_rows: int
+) -> tuple[list[tuple[int, str]], Counter[str]]:
     """The shards that it wrote, each with the number of its run, and the counts of games."""
     shards, counts = [], Counter[str]()
     try:

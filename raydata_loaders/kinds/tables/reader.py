@@ -27,7 +27,7 @@ from raydata_loaders.index.protocols import Description, Rows, Storage, damaged_
 from raydata_loaders.index.reader import BadRows, Read, Reader, Request
 from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.kinds.tables.choice import Choice, everything, null_is_bad, schema_of
-from raydata_loaders.kinds.tables.origins import Origin, is_shard, unread_strings
+from raydata_loaders.kinds.tables.origins import PartOrigin, is_shard, unread_strings
 from raydata_loaders.plan.batching import Budget
 
 _FILL_IN = "Fill it in or leave the column out with columns="
@@ -180,10 +180,10 @@ class TableReader(Reader):
     # Looking
 
     @functools.cached_property
-    def _origins(self) -> list[Origin]:
-        return [Origin(*saved) for saved in self.catalog.index.tables.get("origins", ())]
+    def _origins(self) -> list[PartOrigin]:
+        return [PartOrigin(*saved) for saved in self.catalog.index.tables.get("origins", ())]
 
-    def _origin(self, sample: int) -> tuple[Origin, int]:
+    def _origin(self, sample: int) -> tuple[PartOrigin, int]:
         """With the row's number in its piece."""
         assert self._record is not None
         origin = self._origins[bisect.bisect(self._origins, sample, key=lambda origin: origin.first) - 1]

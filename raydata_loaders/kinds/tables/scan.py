@@ -28,7 +28,7 @@ from raydata_loaders.index.parts import FileRef, Part, Span
 from raydata_loaders.index.scanner import Call, Draft, Found, PartWriter, Piece, Runner, Scanner
 from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.kinds.tables import tensor_files
-from raydata_loaders.kinds.tables.origins import Origin, is_shard
+from raydata_loaders.kinds.tables.origins import PartOrigin, is_shard
 from raydata_loaders.kinds.tables.shards import scan_shard
 
 _VERSION = 3  # Raise it when this scan alone would give another result for the same files.
@@ -221,9 +221,9 @@ class TableScanner(Scanner):
         draft.tables = {"columns": self.options()["columns"], "origins": list(_origins(draft))}
 
 
-def _origins(draft: Draft) -> Iterator[Origin]:
+def _origins(draft: Draft) -> Iterator[PartOrigin]:
     first = 0
     for _, before, found in draft.pieces():
         for (rows, _), base, start, stop in found.info:
-            yield Origin(first, base, before, start, stop)
+            yield PartOrigin(first, base, before, start, stop)
             first += rows

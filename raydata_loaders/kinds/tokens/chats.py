@@ -13,7 +13,7 @@ from raydata_loaders.columns.labels import check_text
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData
 from raydata_loaders.kinds.tokens.messages import ASSISTANT, Chat, forms
-from raydata_loaders.kinds.tokens.template import Span, Template, Written
+from raydata_loaders.kinds.tokens.template import RenderedChat, Span, Template
 from raydata_loaders.kinds.tokens.turns import Turns
 from raydata_loaders.transforms.tokenizer import Tokenizer
 
@@ -49,7 +49,7 @@ class Chats:
         self.summary = digest([self._template.default, tokenizer.special_tokens_map])
         self.exact = digest([tokenizer.chat_template, always_ends, self._sanitizes])
 
-    def _written(self, chat: Chat) -> tuple[Chat, Written]:
+    def _written(self, chat: Chat) -> tuple[Chat, RenderedChat]:
         """In the first of its forms that the template takes."""
         faults = []
         for form in forms(chat):
@@ -59,7 +59,7 @@ class Chats:
                 faults.append(bad)
         raise faults[0]
 
-    def _learned(self, chat: Chat, written: Written, turns: list[int], learned: list[int]) -> list[Span]:
+    def _learned(self, chat: Chat, written: RenderedChat, turns: list[int], learned: list[int]) -> list[Span]:
         if not any(written.spans[number] for number in learned):
             why = "the assistant says nothing that is to be learned" if turns else 'it has no turn of the "assistant"'
             raise BadData(f"no token of the chat has a label, as {why}", "Give it an answer")

@@ -14,7 +14,7 @@ from raydata_loaders.errors import LoaderError, Skipped
 from raydata_loaders.formats.records import counted_in
 from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.catalog import Catalog
-from raydata_loaders.index.gather import Fetched, Gatherer, Items, copy_all
+from raydata_loaders.index.gather import Fetched, Gatherer, ItemRange, copy_all
 from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.index.protocols import Rows, Storage
 from raydata_loaders.index.reader import BadRows, Reader, Request
@@ -167,7 +167,7 @@ class TokenReader(Reader):
     ) -> tuple[Fetched, np.ndarray]:
         """Pieces of documents that are to lie from `to` on, for `copy_tokens`."""
         ids, skips, counts, to = self._in_samples(ids, skips, counts, to)
-        return gather.fetch(ids, dict.fromkeys(self._columns, Items(skips, counts))), to
+        return gather.fetch(ids, dict.fromkeys(self._columns, ItemRange(skips, counts))), to
 
     def tokens(self, gather: Gatherer, pieces: Pieces, to: np.ndarray, size: int, padding: np.ndarray) -> Tokens:
         """Each piece from `to` on. `padding` lists all other places below `size`."""

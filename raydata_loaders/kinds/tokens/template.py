@@ -26,7 +26,7 @@ _GENERATION = re.compile(r"\{%[-+]?\s*generation\b")
 _MEND = "Mend the chat, or use a template that takes it"
 
 
-class Written(NamedTuple):
+class RenderedChat(NamedTuple):
     """`spans` has, for each message, where its texts lie, if it has any. `lost` lists messages that lack one."""
 
     text: str
@@ -132,7 +132,7 @@ class Template:
             raise BadData("the chat template changes a message so that its place in the text is unknown", _MEND)
         return ends
 
-    def write(self, chat: Chat, prompt: bool = False) -> Written:
+    def write(self, chat: Chat, prompt: bool = False) -> RenderedChat:
         """With `prompt`, it goes on to where the assistant would begin."""
         text, generated = self._render(chat, prompt)
         texts, owners, places = list[str](), list[int](), list[Span | None]()
@@ -156,9 +156,9 @@ class Template:
             if place:
                 first = spans[number] or place
                 spans[number] = min(first[0], place[0]), max(first[1], place[1])
-        return Written(text, spans, lost, generated)
+        return RenderedChat(text, spans, lost, generated)
 
-    def write_all(self, chat: Chat) -> Written:
+    def write_all(self, chat: Chat) -> RenderedChat:
         """As `write`, but it is bad data if anything is left out or garbled."""
         written = self.write(chat)
         for number in written.lost[:1]:

@@ -20,7 +20,7 @@ from raydata_loaders.files.text import Text
 from raydata_loaders.formats.dialect import EXTENSIONS
 from raydata_loaders.formats.names import NoColumn, find_column
 from raydata_loaders.formats.records import Records
-from raydata_loaders.formats.rows import Batch
+from raydata_loaders.formats.rows import RecordColumns
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece
 from raydata_loaders.kinds.tokens import inputs
 from raydata_loaders.kinds.tokens.chat_scan import scan_chats
@@ -158,7 +158,7 @@ class TextScanner(TokenScanner):
         first = next((values[0] for _, values in rows if not isinstance(values, BadData) and values[0]), None)
         return among(records.all_columns(piece.start, piece.stop)) if isinstance(first, list) else []
 
-    def _rows(self, batch: Batch, documents: Documents, out: PartWriter) -> None:
+    def _rows(self, batch: RecordColumns, documents: Documents, out: PartWriter) -> None:
         given, count = self.keywords, len(batch.numbers)
         masks = dict(zip(batch.columns.schema.names, map(canonical, batch.columns.columns), strict=True))
         columns = {name: masks.pop(name) for name in (*given.prompt, given.text)}

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from raydata_loaders.errors import BadData
 from raydata_loaders.kinds.tokens.messages import ASSISTANT, Chat, Message
-from raydata_loaders.kinds.tokens.template import Span, Template, Written
+from raydata_loaders.kinds.tokens.template import RenderedChat, Span, Template
 
 _ANSWER = {"role": ASSISTANT, "content": "An answer to probe with"}
 _HALF_A_TAG = re.compile(r"<[^<>\s]*$|\[[^\[\]\s]*$")
@@ -35,7 +35,7 @@ def _shared(expected: str, text: str, at: int) -> int:
     return at + len(_HALF_A_TAG.sub("", os.path.commonprefix([expected, text[at : at + len(expected)]])))
 
 
-def _rejoined(part: Written, whole: Written, count: int) -> int:
+def _rejoined(part: RenderedChat, whole: RenderedChat, count: int) -> int:
     """How far `whole` goes on as `part` does, after the last text of the first `count` messages."""
     for in_part, in_whole in zip(reversed(part.spans[:count]), reversed(whole.spans[:count]), strict=True):
         if in_part and in_whole:
@@ -52,7 +52,7 @@ class Turns:
         self.special = re.compile("|".join(map(re.escape, sorted(specials, key=lambda it: (-len(it), it)))))
         self._frames: dict[str, _Frames] = {}
 
-    def _start(self, chat: Chat, written: Written, number: int) -> int:
+    def _start(self, chat: Chat, written: RenderedChat, number: int) -> int:
         if number and "add_generation_prompt" in self._template.source(chat):
             prompt = self._template.write(chat.until(number), prompt=True)
         else:
@@ -60,7 +60,7 @@ class Turns:
             prompt = prompt._replace(text=prompt.text.rpartition(_ANSWER["content"])[0])
         return _rejoined(prompt, written, number)
 
-    def _stop(self, chat: Chat, written: Written, number: int, start: int, usual: _Frames) -> int:
+    def _stop(self, chat: Chat, written: RenderedChat, number: int, start: int, usual: _Frames) -> int:
         text, span = written.text, written.spans[number]
         is_last = number + 1 == len(chat.messages)
         stop = len(text) if is_last else _rejoined(self._template.write(chat.until(number + 1)), written, number + 1)
@@ -103,7 +103,7 @@ class Turns:
             self._frames[blanks] = self._probe(blanks)
         return self._frames[blanks]
 
-    def span(self, chat: Chat, written: Written, number: int) -> Span:
+    def span(self, chat: Chat, written: RenderedChat, number: int) -> Span:
         """The turn of the assistant's message of this `number`."""
         text, message, own = written.text, chat.messages[number], written.spans[number]
         start = stop = None

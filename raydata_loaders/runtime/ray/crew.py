@@ -36,7 +36,7 @@ _model_stage: Any = ray.remote(ModelStage)
 
 
 @dataclass(order=True)
-class Call:
+class ActorCall:
     """One task's blocks, on their way to an actor. The answer is a list of the result's reference, or a `Failure`."""
 
     turn: tuple[int, int]
@@ -49,7 +49,7 @@ class Call:
 
 
 @dataclass(eq=False)
-class Hand:
+class PoolActor:
     """One actor. `since` is when it was asked for, or last began or ended a piece of work."""
 
     actor: Any
@@ -58,22 +58,22 @@ class Hand:
     since: float = field(default_factory=time.monotonic)
     placed: bool = False
     ready: bool = False
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ActorCall] = field(default_factory=list)
 
     @property
     def starved(self) -> bool:
         return not self.placed and time.monotonic() - self.since > self.patience
 
 
-class Crew:
+class ActorPool:
     """Calls wait here and not in the actors, so whichever is free takes the next, and a death loses only one."""
 
     def __init__(self, name: str, actors: Actors) -> None:
         self._name, self._actors = name, actors
         self.model: Any = None
         self.failure: Failure | None = None
-        self.hands: list[Hand] = []
-        self.queue: list[Call] = []
+        self.hands: list[PoolActor] = []
+        self.queue: list[ActorCall] = []
         self._running: set[asyncio.Task[None]] = set()
         self._failed_starts = 0
         self._slowest = 0.0
@@ -90,13 +90,13 @@ class Crew:
         options = {**_USUAL, **self._actors.remote_args, "num_cpus": cpus, **_FIXED}
         try:
             patience = _STARVED_SECONDS if nodes.held(nodes.demand(options)) else _STARVED_SECONDS_IF_FREE
-            hand = Hand(_model_stage.options(**options).remote(), reserves_cpus, patience)
+            hand = PoolActor(_model_stage.options(**options).remote(), reserves_cpus, patience)
         except (TypeError, ValueError) as error:
             return self._cannot_start(error)
         self.hands.append(hand)
         self.spawn(self._start(hand))
 
-    async def _start(self, hand: Hand) -> None:
+    async def _start(self, hand: PoolActor) -> None:
         try:
             await hand.actor.started.remote()
             hand.placed = True
@@ -131,7 +131,7 @@ class Crew:
         while self.queue:
             self.queue.pop().finish(failure)
 
-    def dismiss(self, hand: Hand) -> None:
+    def dismiss(self, hand: PoolActor) -> None:
         self.hands.remove(hand)
         ray.kill(hand.actor)
         for call in hand.calls:
@@ -141,12 +141,12 @@ class Crew:
         while self.hands:
             self.dismiss(self.hands[-1])
 
-    def replace(self, hand: Hand, reserves_cpus: bool) -> None:
+    def replace(self, hand: PoolActor, reserves_cpus: bool) -> None:
         self.dismiss(hand)
         self.add(reserves_cpus)
         self._dispatch()
 
-    def _lose(self, hand: Hand, crash: Crash) -> None:
+    def _lose(self, hand: PoolActor, crash: Crash) -> None:
         """The call that it was working on goes back to its rank, which counts the crashes."""
         hand.calls[0].finish(Failure(crash))
         self.replace(hand, hand.reserves_cpus)
@@ -161,7 +161,7 @@ class Crew:
 
     # Calls
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: ActorCall) -> None:
         if self.failure is not None:
             return call.finish(self.failure)
         heapq.heappush(self.queue, call)
@@ -180,7 +180,7 @@ class Crew:
             hand.calls.append(call)
             self.spawn(self._follow(hand, call, *hand.actor.run.options(num_returns=2).remote(*call.arguments)))
 
-    async def _follow(self, hand: Hand, call: Call, blocks: Any, seconds: Any) -> None:
+    async def _follow(self, hand: PoolActor, call: ActorCall, blocks: Any, seconds: Any) -> None:
         answer: list[Any] | Failure = [blocks]
         try:
             took = await seconds

@@ -18,7 +18,7 @@ from ray.exceptions import RayError
 from raydata_loaders.batches.maps import Actors
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.ray import nodes
-from raydata_loaders.runtime.ray.crew import Call, Crew
+from raydata_loaders.runtime.ray.crew import ActorCall, ActorPool
 from raydata_loaders.runtime.ray.task import explained
 
 _LOOK_SECONDS = 0.1
@@ -45,7 +45,7 @@ class PoolKeeper:
 
     def __init__(self, name: str, actors: Actors, spare: float) -> None:
         self._actors, self._spare = actors, spare
-        self._crew = Crew(name, actors)
+        self._crew = ActorPool(name, actors)
         self._users: dict[str, bool] = {}  # Whether each is in a placement group, as Ray Train's workers are.
         self._left: dict[str, asyncio.Event] = collections.defaultdict(asyncio.Event)
         self._waited: dict[str, float] = collections.defaultdict(float)
@@ -124,7 +124,7 @@ class PoolKeeper:
             return done
         if urgent:
             self._crew.replace_hung()
-        call = Call(turn, (key, chain[0], done[0] if isinstance(done, list) else before[0]))
+        call = ActorCall(turn, (key, chain[0], done[0] if isinstance(done, list) else before[0]))
         self._fill()
         self._crew.submit(call)
         return await call.answer

@@ -59,7 +59,7 @@ class Reach(enum.IntEnum):
     SEGMENT = 5  # as `UNTIL`, and it may overshoot the clip
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     start: float = 0.0
     stop: float = math.nan
     reach: int = Reach.WHOLE
@@ -144,7 +144,9 @@ class _Keys(NamedTuple):
 class Picker:
     """Reads rows, which are dicts. `rows` gives the file's from its top, whose first settle their units."""
 
-    def __init__(self, fields: Fields, rows: Callable[[], Iterable[Listed]] = tuple, notice: Notify = quiet) -> None:
+    def __init__(
+        self, fields: Fields, rows: Callable[[], Iterable[ManifestRow]] = tuple, notice: Notify = quiet
+    ) -> None:
         self.fields, self._rows, self._notice = fields, rows, notice
         self._keys = functools.lru_cache(maxsize=64)(self._find_keys)
 
@@ -241,23 +243,23 @@ class Picker:
                 raise BadData(f"its {name} is empty, so it has only half of a span", "Fill it in")
         return times
 
-    def span(self, record: Mapping[str, Any], roles: Mapping[str, str]) -> Span:
+    def span(self, record: Mapping[str, Any], roles: Mapping[str, str]) -> TimeSpan:
         times = self._times(record, roles)
         start, duration = times.get("start", 0.0), times.get("duration", math.nan)
         if "end" in times:
             until = Reach.SEGMENT if IS_SEGMENT in record else Reach.UNTIL
-            span = Span(start, math.nan, Reach.FOR) if times["end"] == -1 else Span(start, times["end"], until)
+            span = TimeSpan(start, math.nan, Reach.FOR) if times["end"] == -1 else TimeSpan(start, times["end"], until)
         elif "stop" in times and "start" in times:
-            span = Span(start, times["stop"], Reach.SAMPLES if self._stop_counts_samples else Reach.UNTIL)
+            span = TimeSpan(start, times["stop"], Reach.SAMPLES if self._stop_counts_samples else Reach.UNTIL)
             if span.reach == Reach.SAMPLES and (span.start % 1 or span.stop % 1):
                 problem = f"its span is from {span.start:g} to {span.stop:g}, and the first rows count samples"
                 raise BadData(problem, 'Mend it, or for seconds pass fields={"end": "stop"}')
         elif "start" in times:
-            span = Span(start, duration if duration > 0 else math.nan, Reach.FOR)
+            span = TimeSpan(start, duration if duration > 0 else math.nan, Reach.FOR)
         elif duration > 0:
-            span = Span(0, duration, Reach.AT_MOST if roles["audio"].lower() == "audio_filepath" else Reach.WHOLE)
+            span = TimeSpan(0, duration, Reach.AT_MOST if roles["audio"].lower() == "audio_filepath" else Reach.WHOLE)
         else:
-            span = Span()
+            span = TimeSpan()
         if span.start < 0 or (span.reach >= Reach.UNTIL and span.stop <= span.start):
             raise BadData(f"its span, from {span.start:g} to {span.stop:g}, is empty or begins before 0", "Mend it")
         return span
@@ -275,7 +277,7 @@ class Picker:
         return [record[name] for name in self._keys(tuple(record)).labels]
 
 
-class Listed(NamedTuple):
+class ManifestRow(NamedTuple):
     """A row of a manifest, as its format's reader gives it. If `channels` is None, a column of the row may say."""
 
     number: int

@@ -8,7 +8,7 @@ from typing import Any
 from raydata_loaders.errors import BadData
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.text import Text
-from raydata_loaders.kinds.audio.formats.fields import IS_SEGMENT, Fields, Listed, command
+from raydata_loaders.kinds.audio.formats.fields import IS_SEGMENT, Fields, ManifestRow, command
 
 SCRIPT, SEGMENTS = "wav.scp", "segments"
 
@@ -46,7 +46,9 @@ def _segment(rest: str, script: Mapping[str, str]) -> tuple[dict[str, Any], int]
     return record, 1 << int(cells[3]) if len(cells) == 4 else 0
 
 
-def rows(file: File, beside: Mapping[str, File], fields: Fields, open_text: Callable[[File], Text]) -> Iterator[Listed]:
+def rows(
+    file: File, beside: Mapping[str, File], fields: Fields, open_text: Callable[[File], Text]
+) -> Iterator[ManifestRow]:
     """Of `segments`, or else of the script itself."""
     tables = {name: _table(name, other, open_text) for name, other in beside.items()}
     segmented = file.location.name == SEGMENTS
@@ -64,8 +66,8 @@ def rows(file: File, beside: Mapping[str, File], fields: Fields, open_text: Call
             if record["audio"].endswith("|"):
                 raise command(record["audio"])
         except BadData as bad:
-            yield Listed(number, bad)
+            yield ManifestRow(number, bad)
             continue
         speaker = tables.get("utt2spk", {}).get(key, "")
         more = {name: table.get(speaker if by_speaker else key) for name, table, by_speaker in columns}
-        yield Listed(number, {**more, **record}, channels)
+        yield ManifestRow(number, {**more, **record}, channels)

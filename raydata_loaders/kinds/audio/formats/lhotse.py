@@ -7,7 +7,7 @@ from typing import Any
 
 from raydata_loaders.errors import BadData
 from raydata_loaders.formats.records import Records
-from raydata_loaders.kinds.audio.formats.fields import SLACK_SECONDS, Listed, command
+from raydata_loaders.kinds.audio.formats.fields import SLACK_SECONDS, ManifestRow, command
 
 RECORDINGS, SUPERVISIONS = "recordings", "supervisions"
 
@@ -87,9 +87,9 @@ def _cutting() -> Callable[[Record], list[tuple[Record, int]]]:
     return utterances
 
 
-def _records(records: Records, keys: Sequence[str], start: int = 0, stop: int | None = None) -> Iterator[Listed]:
+def _records(records: Records, keys: Sequence[str], start: int = 0, stop: int | None = None) -> Iterator[ManifestRow]:
     for number, values in records.rows((), start, stop, keys):
-        yield Listed(number, values if isinstance(values, BadData) else dict(zip(keys, values, strict=True)))
+        yield ManifestRow(number, values if isinstance(values, BadData) else dict(zip(keys, values, strict=True)))
 
 
 def _supervising(recordings: Records | None) -> Callable[[Record], list[tuple[Record, int]]]:
@@ -107,7 +107,7 @@ def _supervising(recordings: Records | None) -> Callable[[Record], list[tuple[Re
     return utterances
 
 
-def rows(records: Records, kind: str, recordings: Records | None, start: int, stop: int) -> Iterator[Listed]:
+def rows(records: Records, kind: str, recordings: Records | None, start: int, stop: int) -> Iterator[ManifestRow]:
     keys = {"cuts": _CUT, RECORDINGS: _RECORDING, SUPERVISIONS: _SUPERVISION}[kind]
     utterances = _supervising(recordings) if kind == SUPERVISIONS else _cutting()
     for number, record, _ in _records(records, keys, start, stop):
@@ -115,8 +115,8 @@ def rows(records: Records, kind: str, recordings: Records | None, start: int, st
             if isinstance(record, BadData):
                 raise record
             found = [_utterance(record, record, record)] if kind == RECORDINGS else utterances(record)
-            yield from (Listed(number, *each) for each in found)
+            yield from (ManifestRow(number, *each) for each in found)
         except (KeyError, TypeError, AttributeError) as error:
-            yield Listed(number, BadData(f"it is not as Lhotse writes it ({error!r})", "Mend it"))
+            yield ManifestRow(number, BadData(f"it is not as Lhotse writes it ({error!r})", "Mend it"))
         except BadData as bad:
-            yield Listed(number, bad)
+            yield ManifestRow(number, bad)

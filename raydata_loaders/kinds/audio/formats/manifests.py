@@ -23,10 +23,10 @@ from raydata_loaders.formats.headers import TITLE_ROWS
 from raydata_loaders.formats.names import folded
 from raydata_loaders.formats.quotes import JUDGED_TOP, Evidence, marks_by_row
 from raydata_loaders.formats.records import Records, quiet
-from raydata_loaders.formats.rows import HEAD_ROWS, Batch, Notify, python_values
+from raydata_loaders.formats.rows import HEAD_ROWS, Notify, RecordColumns, python_values
 from raydata_loaders.kinds.audio.formats import kaldi, lhotse
 from raydata_loaders.kinds.audio.formats.cells import cells
-from raydata_loaders.kinds.audio.formats.fields import Fields, Listed
+from raydata_loaders.kinds.audio.formats.fields import Fields, ManifestRow
 from raydata_loaders.options import Limits
 
 ENDINGS = (*EXTENSIONS, ".scp", ".list", ".lst")
@@ -96,7 +96,7 @@ def _list_names(rows: Sequence[Sequence[str]]) -> list[str] | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Manifest:
+class SpeechManifest:
     """One manifest, with the files `beside` it by their names. A bad one raises `BadData`."""
 
     file: File
@@ -198,16 +198,16 @@ class Manifest:
         except BadData:
             return False
 
-    def _of_batch(self, batch: Batch) -> Iterator[Listed]:
+    def _of_batch(self, batch: RecordColumns) -> Iterator[ManifestRow]:
         names, heavy = batch.columns.schema.names, {*self.fields.candidates("audio"), *self.fields.candidates("mel")}
         columns = [
             cells(column, field) if field.name in heavy else python_values(column)
             for column, field in zip(batch.columns.columns, batch.columns.schema, strict=True)
         ]
         for number, *values in zip(batch.numbers.tolist(), *columns, strict=True):
-            yield Listed(number, dict(zip(names, values, strict=True)))
+            yield ManifestRow(number, dict(zip(names, values, strict=True)))
 
-    def _of_table(self, start: int, stop: int) -> Iterator[Listed]:
+    def _of_table(self, start: int, stop: int) -> Iterator[ManifestRow]:
         names = self.fields.among(self._records.all_columns(start, stop))
         required = self.fields.required
         optional = [name for name in names if name not in required]
@@ -218,14 +218,14 @@ class Manifest:
                 continue
             for number, values in block.rows():
                 if isinstance(values, BadData):
-                    yield Listed(number, values)
+                    yield ManifestRow(number, values)
                     continue
                 record = dict(zip(required + optional, values, strict=True))
                 if isinstance(audio := record.get("audio"), dict):
                     record["audio"] = audio.get("path")
-                yield Listed(number, record)
+                yield ManifestRow(number, record)
 
-    def _with_durations(self, rows: Iterator[Listed], file: File) -> Iterator[Listed]:
+    def _with_durations(self, rows: Iterator[ManifestRow], file: File) -> Iterator[ManifestRow]:
         listed = Records(file, Dialect(quoting=False), self.limits).rows(["clip", "duration[ms]"])
         pairs = (values for _, values in listed if not isinstance(values, BadData))
         seconds = {clip: int(length) / 1000 for clip, length in pairs if length.isdecimal()}
@@ -234,7 +234,7 @@ class Manifest:
                 row.record.setdefault("duration", seconds.get(row.record.get("path")))
             yield row
 
-    def rows(self, start: int, stop: int) -> Iterator[Listed]:
+    def rows(self, start: int, stop: int) -> Iterator[ManifestRow]:
         """Those that begin in a range of its bytes. A file that has others beside it is read whole."""
         if is_kaldi(self.file.name):
             return kaldi.rows(self.file, self.beside, self.fields, self._text)
@@ -247,6 +247,6 @@ class Manifest:
         if self._is_json and (kind := lhotse.kind_of(self._header)) and not self.fields.names_audio(self._header):
             return lhotse.rows(self._records, kind, other and Records(other, Dialect(), self.limits), start, stop)
         if not self.fields.names_audio(self._header):
-            return itertools.starmap(Listed, enumerate(self._by_key(), 1))
+            return itertools.starmap(ManifestRow, enumerate(self._by_key(), 1))
         rows = self._of_table(start, stop)
         return self._with_durations(rows, other) if other and "client_id" in self._header else rows
