@@ -76,7 +76,7 @@ def enforce_budget(skipped: Sequence[Skipped], on_error: str, max_errors: int | 
         )
 
 
-def some(names: Sequence[object], most: int = 10) -> str:
+def first_few(names: Sequence[object], most: int = 10) -> str:
     """The first few of `names`, for a message."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + rest

@@ -29,11 +29,11 @@ from raydata_loaders.options import (
     OptionKeywords,
     Options,
     Scope,
+    check_choice,
+    check_int,
     keywords_of,
-    one_of,
     refuse_unknown,
     shared,
-    whole,
 )
 from raydata_loaders.plan import state as states
 from raydata_loaders.plan.bookmark import Bookmark
@@ -157,7 +157,7 @@ class Loader:
         rank, world_size = launch.find_rank(rank, world_size, group)
         if not repeat:
             self._steps(world_size)
-        epoch = None if epoch is None else whole("epoch", epoch, 0)
+        epoch = None if epoch is None else check_int("epoch", epoch, 0)
         # The position is read at the first batch: Lightning calls `iter` first and `set_epoch` after.
         schedule = functools.partial(self._schedule, epoch, bool(repeat), rank, world_size)
         batches = self._iterate(schedule, self._delivery(device, pin_memory))
@@ -263,7 +263,7 @@ class Loader:
         """Move to the top of `epoch`, unless that is the current one."""
         if loop := lightning.calling_loop(sys._getframe(1)):
             lightning.begin_epoch(loop, self, epoch)
-        elif whole("epoch", epoch, 0) != self.epoch:
+        elif check_int("epoch", epoch, 0) != self.epoch:
             self._bookmark.seek(Position(int(epoch), 0))
 
     def skip(self, steps: int, world_size: int | None = None) -> Loader:
@@ -273,11 +273,11 @@ class Loader:
         """
         if world_size is None:
             world_size = self._world_size or launch.find_world_size(self._batches.options.group)
-        world_size = whole("world_size", world_size)
+        world_size = check_int("world_size", world_size)
         if not self._repeats:
             self._steps(world_size)
         schedule = self._batches.schedule(self._bookmark.position_to_save(), self._repeats, 0, world_size)
-        if steps := whole("steps", steps, 0):
+        if steps := check_int("steps", steps, 0):
             self._bookmark.skip_to(schedule.position(steps))
         return self
 
@@ -315,8 +315,8 @@ class Loader:
         """
         from raydata_loaders.runtime.tensors import Delivery
 
-        later, k = divmod(whole("k", k, 0), self._batches.num_batches)
-        epoch = whole("epoch", epoch, 0) + later
+        later, k = divmod(check_int("k", k, 0), self._batches.num_batches)
+        epoch = check_int("epoch", epoch, 0) + later
         self._bookmark.looked_at(self._batches.schedule(Position(epoch, k), repeat=True))
         return next(Delivery(None, False).batches(self._maker.make(Steps.one(epoch, k))))
 
@@ -328,9 +328,9 @@ class Loader:
         number of the id's dataset, or of each.
         """
         sample_id, dataset = _plain(sample_id), _plain(dataset)
-        ids = [whole("sample_id", each, 0) for each in (sample_id if isinstance(sample_id, list) else [sample_id])]
+        ids = [check_int("sample_id", each, 0) for each in (sample_id if isinstance(sample_id, list) else [sample_id])]
         datasets = dataset if isinstance(dataset, list) else [dataset] * len(ids)
-        epoch = None if epoch is None else whole("epoch", epoch, 0)
+        epoch = None if epoch is None else check_int("epoch", epoch, 0)
         found = lookback.locate(self._batches, self._bookmark, ids, datasets, epoch)
         return found if isinstance(sample_id, list) else found[0]
 
@@ -431,7 +431,7 @@ class Loader:
             fn,
             Padded(),
             random=bool(random),
-            batch_size=None if batch_size is None else whole("batch_size", batch_size),
+            batch_size=None if batch_size is None else check_int("batch_size", batch_size),
             constructor_args=tuple(fn_constructor_args),
             constructor_kwargs=dict(fn_constructor_kwargs or {}),
             actors=Actors.asked_for(fn, compute, {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources}),
@@ -475,11 +475,11 @@ class Loader:
         nor the loader's own seed move it, and the sizes are approximate. Counts are exact, and are drawn by `seed`.
         With `stable=False` fractions are exact too, and `seed` defaults to the loader's and not to 0.
         """
-        one_of("stable", stable, (None, True, False))
+        check_choice("stable", stable, (None, True, False))
         if seed is None:
             seed = 0 if stable is None or stable else self._batches.options.seed
         by_name = not are_counts(sizes) if stable is None else bool(stable)
-        return list(map(self._derive, choices.split(self._batches, sizes, by, whole("seed", seed, None), by_name)))
+        return list(map(self._derive, choices.split(self._batches, sizes, by, check_int("seed", seed, None), by_name)))
 
     def with_options(self, **options: Unpack[OptionKeywords]) -> Loader:
         """The same samples with other shared keywords, as in `with_options(shuffle=False)`."""
@@ -505,7 +505,7 @@ def _custom(
     options = shared(keywords, batch_size=batch_size)
     if (batch_size is None) == (max_tokens is None):
         raise TypeError("Loader() needs either batch_size= or max_tokens=")
-    max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens)
+    max_tokens = None if max_tokens is None else check_int("max_tokens", max_tokens)
     return Indexed(Selection(CustomReader(scan(CustomScanner(source), paths, options), source, max_tokens)), options)
 
 

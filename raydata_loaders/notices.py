@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from raydata_loaders.errors import LoaderError, Skipped, some
+from raydata_loaders.errors import LoaderError, Skipped, first_few
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -65,7 +65,7 @@ def refuse_doubts(notices: Iterable[Notice]) -> None:
 
 def warn_of(skipped: Sequence[Skipped], notices: Iterable[Notice] = ()) -> None:
     if skipped:
-        warn(f"Skipped {len(skipped):,}: {some(skipped, 5)}")
+        warn(f"Skipped {len(skipped):,}: {first_few(skipped, 5)}")
     for notice in notices:
         warn(notice)
 

@@ -22,7 +22,7 @@ T = TypeVar("T")
 _REMOTE_ARGS = ("num_cpus", "num_gpus", "memory", "resources", "label_selector", "runtime_env", "enable_task_events")
 
 
-def whole(name: str, value: Any, least: int | None = 1) -> int:
+def check_int(name: str, value: Any, least: int | None = 1) -> int:
     """`value` as an int, if it is a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
@@ -31,7 +31,7 @@ def whole(name: str, value: Any, least: int | None = 1) -> int:
     return int(value)
 
 
-def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise LoaderError(f"{name}={value!r} is not known. Pass {' or '.join(map(repr, choices))}.")
 
@@ -79,7 +79,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
-            object.__setattr__(self, name, whole(f"limits[{name!r}]", value))
+            object.__setattr__(self, name, check_int(f"limits[{name!r}]", value))
 
     def check(self, name: str, amount: float, what: str) -> None:
         limit = getattr(self, name)
@@ -201,15 +201,15 @@ class Options:
         for name, bound in least.items():
             value = getattr(self, name)
             if value is not None or name not in ("batch_size", "shuffle_run", "max_errors"):
-                object.__setattr__(self, name, whole(name, value, bound))
+                object.__setattr__(self, name, check_int(name, value, bound))
         for name in ("shuffle", "drop_last", "natural_order"):
-            one_of(name, getattr(self, name), (True, False))
+            check_choice(name, getattr(self, name), (True, False))
             object.__setattr__(self, name, bool(getattr(self, name)))
-        one_of("on_error", self.on_error, ("raise", "skip"))
-        one_of("bucket_ties", self.bucket_ties, ("order", "random"))
+        check_choice("on_error", self.on_error, ("raise", "skip"))
+        check_choice("bucket_ties", self.bucket_ties, ("order", "random"))
         object.__setattr__(self, "group", None if self.group is None else group_of(self.group))
         object.__setattr__(self, "pad_values", _pad_values(self.pad_values))
-        one_of("engine", self.engine, ("ray", "inline"))
+        check_choice("engine", self.engine, ("ray", "inline"))
         refuse_unknown("ray_remote_args key", self.ray_remote_args or {}, _REMOTE_ARGS)
         object.__setattr__(self, "limits", from_keywords(Limits, "limit", self.limits))  # type: ignore[arg-type]
 
@@ -250,9 +250,9 @@ class DatasetOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("include_paths", "narrow"):
-            one_of(name, getattr(self, name), (True, False))
+            check_choice(name, getattr(self, name), (True, False))
         if self.epoch is not None:
-            object.__setattr__(self, "epoch", whole("epoch", self.epoch, 0))
+            object.__setattr__(self, "epoch", check_int("epoch", self.epoch, 0))
             if not self.seeded:
                 raise LoaderError("epoch= pins the order and the draws together with seed=. Pass both.")
 

@@ -16,7 +16,7 @@ from raydata_loaders import user_code
 from raydata_loaders.arrays import Column, Ragged, groups, narrow
 from raydata_loaders.columns.blobs import blobs
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import BadData, LoaderError, StorageError, some
+from raydata_loaders.errors import BadData, LoaderError, StorageError, first_few
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.streams import open_binary
 from raydata_loaders.index.catalog import Catalog
@@ -153,7 +153,7 @@ class CustomScanner(Scanner):
 
     def merge(self, draft: Draft, run: Runner) -> None:
         draft.meta = draft.keep_majority(lambda info: json.dumps(info, sort_keys=True))
-        draft.light, draft.blobs = [_LENGTH], True
+        draft.index_columns, draft.blobs = [_LENGTH], True
 
 
 class CustomReader(Reader):
@@ -181,7 +181,7 @@ class CustomReader(Reader):
         return [super().settings(), user_code.fingerprint_of([type(self._source), _attributes(self._source)])]
 
     def lengths(self, ids: np.ndarray | None, key: str | None = None) -> np.ndarray:
-        return self.catalog.light(_LENGTH, ids)
+        return self.catalog.index_column(_LENGTH, ids)
 
     def length_options(self) -> Any:
         return None
@@ -256,8 +256,8 @@ class CustomReader(Reader):
         pairs = {name: zip(held[name], again[name], strict=True) for name in held}
         if drawn := [name for name in held if any(one.tobytes() != other.tobytes() for one, other in pairs[name])]:
             raise LoaderError(
-                f"{type(self._source).__name__} draws {some(drawn)} at random, and a store would keep one draw for all "
-                "epochs. Return whole samples and draw in map_batches(random=True), or pass freeze_draws=True."
+                f"{type(self._source).__name__} draws {first_few(drawn)} at random, and a store would keep one "
+                "draw for all epochs. Return whole samples and draw in map_batches(random=True), or pass freeze_draws=True."
             )
 
     def samples(self, ids: np.ndarray, gather: Gatherer) -> tuple[Samples, BadRows]:

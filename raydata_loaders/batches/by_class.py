@@ -20,7 +20,7 @@ from raydata_loaders.batches.packed_classes import PackedClasses
 from raydata_loaders.batches.planned import Planned
 from raydata_loaders.batches.selection import Opens
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import LoaderError, Skipped, some
+from raydata_loaders.errors import LoaderError, Skipped, first_few
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
 from raydata_loaders.plan.batches import Plan
@@ -58,7 +58,7 @@ class Shares:
             how = f"power={self.power!r}"
         else:
             shown = [f"{name}: {weight!r}" for name, weight in sorted(self.weights.items())]
-            how = f"weights={{{some(shown, 4)}}}" + f" ({digest(shown)})" * (len(shown) > 4)
+            how = f"weights={{{first_few(shown, 4)}}}" + f" ({digest(shown)})" * (len(shown) > 4)
         return how + (f", epoch_samples={self.epoch_samples}" if self.epoch_samples else "")
 
 
@@ -294,7 +294,7 @@ class Grouped(ByClass):
         (lanes, each), sizes, column = self.groups, self.class_sizes, self.classes.column
         weights = self.shares.of(self.classes.column, self.classes.names, sizes) if self.shares else sizes.astype(float)
         if len(small := np.flatnonzero((sizes < each) & (weights > 0))):
-            names = some([f"{self.classes.names[at]!r} ({sizes[at]:,})" for at in small[:1000].tolist()], 5)
+            names = first_few([f"{self.classes.names[at]!r} ({sizes[at]:,})" for at in small[:1000].tolist()], 5)
             raise LoaderError(
                 f"Some classes of {column!r} have fewer samples than each={each}: {names}. Lower each=, or leave "
                 "those out with filter."

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raydata_loaders.batches.members import Member, seeded_apart
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.options import Options, Scope
 from raydata_loaders.plan import state
 from raydata_loaders.plan.state import Saved
@@ -56,8 +56,8 @@ def _earlier_names(members: Sequence[Member], known: Mapping[str, Any]) -> dict[
         gone = () if each.name in known else known.keys() - names.values()
         if len(alike := sorted(name for name in gone if _as_in(each, known[name]))) > 1:
             raise LoaderError(
-                f"The dataset {each.name!r} is new to the state, and has the data of each of {some(alike)}. Give it "
-                "the name of the one that it is to go on from, or another seed= to begin anew."
+                f"The dataset {each.name!r} is new to the state, and has the data of each of {first_few(alike)}. "
+                "Give it the name of the one that it is to go on from, or another seed= to begin anew."
             )
         if alike:
             names[each.name] = alike[0]

@@ -13,7 +13,7 @@ import numpy as np
 from raydata_loaders.arrays import Column, groups
 from raydata_loaders.batches.blocks import Stack, stacked
 from raydata_loaders.columns.schema import batch_key
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.transforms.padding import fill_of, pad
 
 _STRINGS = (str, bytes, os.PathLike)
@@ -21,10 +21,10 @@ _STRINGS = (str, bytes, os.PathLike)
 
 @dataclass
 class Batch:
-    """The keys in `halved` hold the bits of bfloat16. `real` of the `padded` items are not padding."""
+    """The keys in `bfloat16_keys` hold the bits of bfloat16. `real` of the `padded` items are not padding."""
 
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    halved: set[str] = field(default_factory=set)
+    bfloat16_keys: set[str] = field(default_factory=set)
     real: int = 0
     padded: int = 0
 
@@ -67,7 +67,7 @@ def _array(value: Any, name: str, whose: str, batch: Batch) -> np.ndarray:
         if isinstance(value, torch.Tensor):
             if value.dtype == torch.bfloat16:
                 value = value.detach().view(torch.int16)
-                batch.halved.add(name)
+                batch.bfloat16_keys.add(name)
             return value.numpy(force=True)
         if (array := np.asarray(value)).dtype.kind in "biufc":
             return array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -87,7 +87,7 @@ def collate(
     for sample, row in zip(ids, rows, strict=True):
         if row.keys() != rows[0].keys():
             raise LoaderError(
-                f"dataset[{sample}] has {some(list(row))}, but dataset[{ids[0]}] has {some(list(rows[0]))}. "
+                f"dataset[{sample}] has {first_few(list(row))}, but dataset[{ids[0]}] has {first_few(list(rows[0]))}. "
                 "Give all items the same keys."
             )
     for name in rows[0]:
@@ -116,11 +116,13 @@ def collate(
 
 
 def by_function(collate_fn: Callable[[list[Any]], Any], items: list[Any], ids: Sequence[int]) -> Batch:
-    batch, whose = Batch(), f"The batch that collate_fn made of the items {some(ids)}"
+    batch, whose = Batch(), f"The batch that collate_fn made of the items {first_few(ids)}"
     try:
         made = collate_fn(items)
     except Exception as error:
-        raise LoaderError(f"collate_fn raised {type(error).__name__} for the items {some(ids)}: {error}") from error
+        raise LoaderError(
+            f"collate_fn raised {type(error).__name__} for the items {first_few(ids)}: {error}"
+        ) from error
     for name, value in _leaves(made):
         if value is not None and not _is_text(value):
             batch.arrays[name] = _array(value, name, whose, batch).copy()  # It may use its buffers again.
@@ -133,7 +135,7 @@ def stacks_of(batches: Sequence[Batch]) -> tuple[list[Stack], np.ndarray]:
     """As `stacked`, with bfloat16 as itself."""
     stacks, order = stacked([batch.arrays for batch in batches])
     for stack, (_, places) in zip(stacks, groups(order), strict=True):
-        for name in batches[places[0]].halved:
+        for name in batches[places[0]].bfloat16_keys:
             column = stack.columns[name]
             stack.columns[name] = (
                 Column.of(column.wide(), "bfloat16")

@@ -13,7 +13,7 @@ from raydata_loaders.batches.base import Batches
 from raydata_loaders.batches.planned import Scanned
 from raydata_loaders.batches.runs import LISTED_ORDER, Runs, batching_name, stored_buckets
 from raydata_loaders.batches.selection import Selection
-from raydata_loaders.errors import LoaderError, Skipped, some
+from raydata_loaders.errors import LoaderError, Skipped, first_few
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.protocols import GivingBatches
 from raydata_loaders.index.reader import Read, Request
@@ -100,9 +100,9 @@ class Indexed(Scanned):
             firsts = self.ids_at(bounds(plan.sizes)[:-1][small][:11]).tolist()
             if isinstance(self.reader.batching, ByFile):
                 names = self.reader.group_names("file")
-                which = "the sessions " + some([names[at] for at in self.reader.groups("file", np.array(firsts))])
+                which = "the sessions " + first_few([names[at] for at in self.reader.groups("file", np.array(firsts))])
             else:
-                which = "the buckets of samples " + some(firsts)
+                which = "the buckets of samples " + first_few(firsts)
             problem = f"with drop_last=True, {which} are never seen, as each has less than one batch"
             notices.append(
                 Notice("unseen_buckets", "", problem, "Pass drop_last=False, or a smaller batch_size", int(small.sum()))

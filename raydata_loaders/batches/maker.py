@@ -19,7 +19,7 @@ from raydata_loaders.batches.drafts import BatchDraft
 from raydata_loaders.batches.generators import again_if_torch_arrives
 from raydata_loaders.batches.maps import Map
 from raydata_loaders.batches.planned import Planned
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.files.requests import metering
 from raydata_loaders.options import Limits
 from raydata_loaders.pickling import WithoutCaches
@@ -37,7 +37,9 @@ def _check_padded_keys(batches: Batches, block: Block) -> None:
     """Where no map can add a key, one that the batches lack is misspelt. A mixture's datasets may differ in theirs."""
     for stack in block.stacks if batches.datasets == 1 else ():
         if unknown := sorted({*(batches.options.pad_values or ())} - {*stack.columns, *LABEL_PADDING}):
-            raise LoaderError(f"pad_values names {some(unknown)}, and a batch has {some(list(stack.columns))}.")
+            raise LoaderError(
+                f"pad_values names {first_few(unknown)}, and a batch has {first_few(list(stack.columns))}."
+            )
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from raydata_loaders.batches import generators
 from raydata_loaders.batches.drafts import BatchDraft
 from raydata_loaders.batches.views import View, Whole
-from raydata_loaders.errors import LoaderError, StorageError, some
+from raydata_loaders.errors import LoaderError, StorageError, first_few
 from raydata_loaders.pickling import WithoutCaches
 from raydata_loaders.transforms import Crop, CutAndMask, LogMel, MaskTokens, Normalize, SpecAugment
 from raydata_loaders.transforms.draws import Draws, drawing, key
@@ -150,8 +150,8 @@ class Map(WithoutCaches):
         for chunk in chunks:
             if chunk.columns.keys() != chunks[0].columns.keys():
                 error = LoaderError(
-                    f"map_batches: {self.name} returned {some(list(chunk.columns))} for the ids {_ids(chunk)}, and "
-                    f"{some(list(chunks[0].columns))} for others. Return the same columns from each call."
+                    f"map_batches: {self.name} returned {first_few(list(chunk.columns))} for the ids {_ids(chunk)}, "
+                    f"and {first_few(list(chunks[0].columns))} for others. Return the same columns from each call."
                 )
                 raise about_samples(error, chunk.ids)
         return batch.with_chunks(chunks)
@@ -177,4 +177,4 @@ class Map(WithoutCaches):
 
 
 def _ids(draft: BatchDraft) -> str:
-    return some(draft.ids.tolist())
+    return first_few(draft.ids.tolist())

@@ -27,7 +27,7 @@ from raydata_loaders.batches.members import (
 )
 from raydata_loaders.batches.merging import merge
 from raydata_loaders.batches.packed import Packed
-from raydata_loaders.errors import LoaderError, Skipped, some
+from raydata_loaders.errors import LoaderError, Skipped, first_few
 from raydata_loaders.index.catalog import check_indexes
 from raydata_loaders.notices import Notice, merged, warn
 from raydata_loaders.options import Options, Scope
@@ -323,7 +323,7 @@ class Mixture(Batches):
         known = saved.identity.tables or {}
         state.refuse_moved_ids(saved.identity, self.identity, {k: v for k, v in self.id_tables().items() if k in known})
         new = [repr(each.name) for each in self.members if each.name not in reached.cursors]
-        news = f", and what is new begins at its top: {some(new)}" if new else ""
+        news = f", and what is new begins at its top: {first_few(new)}" if new else ""
         warn(f"The mixture changes at its sample {reached.samples:,}. Each dataset goes on where it was{news}.")
         origin = self.timeline.in_places(reached)
         return self._from(origin), Position(origin.epoch, *divmod(origin.place, self.batch_size or 1))

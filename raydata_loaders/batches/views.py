@@ -10,7 +10,7 @@ import numpy as np
 
 from raydata_loaders.arrays import NO_LABEL
 from raydata_loaders.batches.drafts import BatchDraft, Marks, as_numpy
-from raydata_loaders.errors import some
+from raydata_loaders.errors import first_few
 from raydata_loaders.transforms import CutAndMask, padding
 from raydata_loaders.transforms.padding import Values
 
@@ -152,7 +152,7 @@ class Padded(View):
         for name, rows in list(columns.items()):
             if isinstance(rows, np.ndarray) and rows.dtype == object and _holds_numbers(rows):
                 if len({(np.ndim(row), np.shape(row)[1:]) for row in rows}) > 1:
-                    shapes = some(sorted(set(map(np.shape, rows))), 3)
+                    shapes = first_few(sorted(set(map(np.shape, rows))), 3)
                     raise ValueError(
                         f"returned {name!r} with rows of shapes {shapes}. Rows may differ in their first axis only"
                     )

@@ -23,7 +23,7 @@ from raydata_loaders.choosing.expressions import Predicate
 from raydata_loaders.choosing.metadata import Metadata
 from raydata_loaders.choosing.subsets import filtered, own_unit, selected, split_by_count, split_by_name
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.options import one_of, strings, whole
+from raydata_loaders.options import check_choice, check_int, strings
 
 _DATASET = "dataset"
 
@@ -81,7 +81,7 @@ def filter_by(batches: Batches, expression: Any) -> Batches:
 
 
 def select(batches: Batches, ids: Any, invert: bool) -> Batches:
-    one_of("invert", invert, (True, False))
+    check_choice("invert", invert, (True, False))
     if isinstance(batches, Mixture):
         raise LoaderError(
             "An id of a mixture counts within one dataset. Select in that loader before you mix it, or filter by the "
@@ -140,7 +140,7 @@ def resample(
 
 
 def batch_by(batches: Batches, column: str, groups: int, each: int) -> Batches:
-    shape = Groups(whole("groups", groups), whole("each", each))
+    shape = Groups(check_int("groups", groups), check_int("each", each))
     if isinstance(batches, Mixture):
         return batches.over(_each(batches, lambda part, _: _drawn(part, column, None, shape)))
     return _drawn(batches, column, None, shape)

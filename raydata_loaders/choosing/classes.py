@@ -21,9 +21,9 @@ from raydata_loaders.choosing.metadata import Metadata, looked_up
 from raydata_loaders.choosing.subsets import SplitUnit
 from raydata_loaders.columns.keys import key_hashes
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.index.metadata import SampleColumn
-from raydata_loaders.options import whole
+from raydata_loaders.options import check_int
 
 _MOST_EPOCH_SAMPLES = 1 << 40
 
@@ -123,11 +123,11 @@ def _checked_weights(weights: Any, column: str, names: list[Any]) -> dict[str, f
         if name not in known:
             raise LoaderError(
                 f"There is a weight for {name!r}, and among these samples {column!r} has only "
-                f"{some(list(map(repr, names)), 20)}. Check the name."
+                f"{first_few(list(map(repr, names)), 20)}. Check the name."
             )
     if unweighted := [repr(name) for name in names if str(name) not in given]:
         raise LoaderError(
-            f"Some classes of {column!r} have no weight: {some(unweighted)}. Give each one, which may be 0."
+            f"Some classes of {column!r} have no weight: {first_few(unweighted)}. Give each one, which may be 0."
         )
     if not any(given.values()):
         raise LoaderError(f"The weights of all classes of {column!r} are zero. Give at least one a weight above 0.")
@@ -141,6 +141,6 @@ def checked_shares(column: str, names: list[Any], power: Any, weights: Any, epoc
         raise LoaderError(f"power={power} gives the classes of {column!r} no shares. Pass 0 for equal ones.")
     if weights is not None and power:
         raise LoaderError(f"power= and weights= both set the shares of the classes of {column!r}. Pass one.")
-    if epoch_samples is not None and (epoch_samples := whole("epoch_samples", epoch_samples)) > _MOST_EPOCH_SAMPLES:
+    if epoch_samples is not None and (epoch_samples := check_int("epoch_samples", epoch_samples)) > _MOST_EPOCH_SAMPLES:
         raise LoaderError(f"epoch_samples={epoch_samples} is too large. For no end, iterate with repeat=True.")
     return Shares(float(power), None if weights is None else _checked_weights(weights, column, names), epoch_samples)

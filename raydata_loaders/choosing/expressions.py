@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata_loaders import user_code
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.runtime.ray import internals
 
 _SHOWN_LETTERS = 120
@@ -88,7 +88,7 @@ class Predicate:
         try:
             found = self._evaluate(table)
         except (pa.ArrowException, TypeError) as error:
-            types = some([f"{field.name!r} holds {field.type}" for field in table.schema])
+            types = first_few([f"{field.name!r} holds {field.type}" for field in table.schema])
             raise LoaderError(
                 f"{self} does not fit its columns, of which {types} ({str(error).splitlines()[0]}). Compare them with "
                 "values of those types."

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from raydata_loaders.arrays import groups
 from raydata_loaders.columns.codebook import load_table, packed_schema, save_table, unpacked_schema
 from raydata_loaders.columns.store_as_file import AsFile
-from raydata_loaders.errors import BadData, LoaderError, some
+from raydata_loaders.errors import BadData, LoaderError, first_few
 from raydata_loaders.files.listing import STORE_MARK, Listing, shown_path
 from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.formats.names import find_column
@@ -73,7 +73,7 @@ def _joined(who: str, name: str, fields: Sequence[pa.Field]) -> pa.Field:
 
 
 def _lacks(where: object, who: str, name: str, others: Sequence[str]) -> LoaderError:
-    only = f", only {some(list(map(repr, others)), 30)}" if others else ""
+    only = f", only {first_few(list(map(repr, others)), 30)}" if others else ""
     return LoaderError(f"{where}: {who} names {name!r}, and there is no such column{only}. Check the name.")
 
 
@@ -115,7 +115,7 @@ class _Copier(Scanner):
         except BadData as bad:  # The loader could read the file, so skipping it is no way out.
             where = shown_path(str(piece.file.location))
             raise LoaderError(
-                f"{where}: {self._who} names {some(list(map(repr, self._names)))}, and {bad.problem}."
+                f"{where}: {self._who} names {first_few(list(map(repr, self._names)))}, and {bad.problem}."
             ) from None
 
     def _copy(self, piece: Piece, out: PartWriter) -> Found:
@@ -214,12 +214,16 @@ class Kept:
             rows = pc.index_in(wanted - before, table[_NUMBER].combine_chunks())
             if rows.null_count:
                 place = f"{counted_in(name)} {wanted[pc.index(rows.is_null(), True).as_py()]:,}"
-                raise LoaderError(f"{shown}, {place}: a value of {some(types.names)} does not fit its column. Mend it.")
+                raise LoaderError(
+                    f"{shown}, {place}: a value of {first_few(types.names)} does not fit its column. Mend it."
+                )
             table = table.take(rows)
             try:
                 yield pa.table([_typed(table[field.name], field.type) for field in types], schema=types)
             except pa.ArrowException as error:
-                raise LoaderError(f"{shown}: {some(types.names)} does not fit one type ({error}). Mend it.") from None
+                raise LoaderError(
+                    f"{shown}: {first_few(types.names)} does not fit one type ({error}). Mend it."
+                ) from None
 
     def columns(self, reader: Reader | None, ids: np.ndarray) -> dict[str, Any]:
         """Of the ascending `ids`."""

@@ -13,7 +13,7 @@ from raydata_loaders.arrays import groups
 from raydata_loaders.batches.selection import CHUNK, Choosable, Selection
 from raydata_loaders.choosing.kept import Kept, copy_columns, header_of
 from raydata_loaders.columns.cells import nested_lists, one_array
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.formats.names import find_column
 from raydata_loaders.index.metadata import Lookup, SampleColumn
 from raydata_loaders.options import Options
@@ -96,7 +96,9 @@ class Metadata:
 
     def _unknown(self, name: str, header: Sequence[str] = (), way_out: str = "Check the name") -> LoaderError:
         known = [*self.declared, *(cell for cell in header if cell not in self.declared)]
-        return LoaderError(f"The samples have no column {name!r}, only {some(list(map(repr, known)), 40)}. {way_out}.")
+        return LoaderError(
+            f"The samples have no column {name!r}, only {first_few(list(map(repr, known)), 40)}. {way_out}."
+        )
 
     def column(self, name: str) -> SampleColumn:
         if not isinstance(name, str):

@@ -16,7 +16,7 @@ from raydata_loaders.batches.selection import CHUNK, Choosable, Selection
 from raydata_loaders.choosing.expressions import Predicate
 from raydata_loaders.choosing.metadata import looked_up, plain
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.index.metadata import Lookup, SampleColumn
 from raydata_loaders.index.narrow_ids import dtype_below
 from raydata_loaders.plan import split
@@ -96,7 +96,7 @@ def checked_ids(given: Any, limit: int) -> np.ndarray:
         raise TypeError(f"ids must be a list of whole numbers, not {given!r:.60}.{hint}")
     if len(wrong := ids[(ids < 0) | (ids >= limit)]):
         raise LoaderError(
-            f"select got {some(wrong[:1000].tolist(), 5)}, and the column 'id' goes from 0 to {limit - 1:,}. "
+            f"select got {first_few(wrong[:1000].tolist(), 5)}, and the column 'id' goes from 0 to {limit - 1:,}. "
             "To choose by a key of your own, use filter with isin."
         )
     ids = np.sort(ids.astype(np.int64))

@@ -14,12 +14,12 @@ from raydata_loaders.batches.by_class import ByClass
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.cli import choice
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.index.protocols import Describing, Previewing
 from raydata_loaders.kinds.drawing import Batch
 from raydata_loaders.kinds.kind import SAMPLED, Guess, Kind, histogram
 from raydata_loaders.loader import Loader, bookmark_of, maker_of
-from raydata_loaders.options import whole
+from raydata_loaders.options import check_int
 from raydata_loaders.plan.batches import Plan
 from raydata_loaders.plan.buckets import Buckets, by_budget
 from raydata_loaders.plan.ranks import Position, Steps, count_steps
@@ -70,8 +70,8 @@ class Step:
     @classmethod
     def find(cls, loader: Loader, world_size: int, step: int, epoch: int, loop: str | None) -> Step:
         """So many steps after the loader's position, or after the top of `epoch` if it has not moved."""
-        batches, step = maker_of(loader).batches, whole("--batch", step, 0)
-        start = max(bookmark_of(loader).start, Position(whole("--epoch", epoch, 0), 0))
+        batches, step = maker_of(loader).batches, check_int("--batch", step, 0)
+        start = max(bookmark_of(loader).start, Position(check_int("--epoch", epoch, 0), 0))
         if not count_steps(batches.num_batches, world_size, batches.options.drop_last and loop != "repeat"):
             raise LoaderError(f"With drop_last=True, the batches make no step for --world-size {world_size}.")
         by_epochs, repeated = (batches.schedule(start, each, 0, world_size).position(step) for each in (False, True))
@@ -224,7 +224,7 @@ def _contents(kind: Kind, found: dict[str, Any]) -> list[str]:
             bar = "#" * -(-30 * item["samples"] // most)
             lines.append(f"  {item['from']:>7,} - {item['to']:<7,} {item['samples']:>9,} {bar}")
     for name, table in found["tables"].items():
-        lines += ["", f"{name} ({len(table):,}):", "  " + some([f"{k} ({n:,})" for k, n in table.items()], 12)]
+        lines += ["", f"{name} ({len(table):,}):", "  " + first_few([f"{k} ({n:,})" for k, n in table.items()], 12)]
     lines += kind.detail_lines(found)
     lines += choice.render(found["chosen"]) if "chosen" in found else []
     if found["notices"]:

@@ -63,14 +63,14 @@ def of_cells(cells: Sequence[bytes], column: str) -> dict[str, Column | Ragged]:
 
 
 def declare(draft: Draft) -> None:
-    """Say that the blobs lie in the inputs. Call it in `Scanner.merge`, after setting any other light columns."""
+    """Say that the blobs lie in the inputs. Call it in `Scanner.merge`, after setting any other index columns."""
     draft.blobs = True
     if draft.parts and _OFFSET in draft.parts[0][1].columns:
-        draft.light = [*draft.light, _OFFSET, _SIZE]
+        draft.index_columns = [*draft.index_columns, _OFFSET, _SIZE]
 
 
 def are_members(catalog: Catalog) -> bool:
-    return _OFFSET in catalog.about.light
+    return _OFFSET in catalog.about.index_columns
 
 
 def _located(gather: Gatherer, ids: np.ndarray) -> Iterator[Blob]:
@@ -78,7 +78,7 @@ def _located(gather: Gatherer, ids: np.ndarray) -> Iterator[Blob]:
     numbers = catalog.index.find(ids)[0]
     offsets, sizes = np.zeros_like(numbers), catalog.index.arrays["sizes"][numbers]
     if are_members(catalog):
-        offsets, sizes = catalog.light(_OFFSET, ids), catalog.light(_SIZE, ids)
+        offsets, sizes = catalog.index_column(_OFFSET, ids), catalog.index_column(_SIZE, ids)
     staged = None
     catalog.index.fetch_files(numbers)
     if catalog.places.base.remote and gather.stage and len(ids) and not catalog.has_too_many_blobs:

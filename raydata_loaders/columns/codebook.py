@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from raydata_loaders.columns import labels
 from raydata_loaders.columns.texts import Tokenizing
 from raydata_loaders.columns.vocab import WordRules, as_json, most_common
-from raydata_loaders.errors import some
+from raydata_loaders.errors import first_few
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import Draft, PartWriter
@@ -131,5 +131,5 @@ def contradictions(tokenizing: Tokenizing, listed: Classes, tables: Mapping[str,
         found["vocab"] = ("another vocabulary", tokenizing.vocab)
     for name, classes in listed.items():
         if classes != (stored := tables.get("labels", {}).get(name)):
-            found[f"labels[{name!r}]"] = (stored and some(stored), some(classes))
+            found[f"labels[{name!r}]"] = (stored and first_few(stored), first_few(classes))
     return found

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from raydata_loaders.arrays import bounds
 from raydata_loaders.columns.cells import Chunk, bytes_of, one_array
 from raydata_loaders.columns.schema import BYTES, KEY, NUMBER, TEXT, Field
-from raydata_loaders.errors import BadData, LoaderError, some
+from raydata_loaders.errors import BadData, LoaderError, first_few
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.transforms.draws import hashes, key
 
@@ -21,7 +21,9 @@ _SEED = key("row key")
 def key_field(chunk: Chunk, name: str) -> Field:
     field = next((field for field in chunk.schema.fields if field.name == name), None)
     if field is None:
-        raise BadData(f"there is no column {name!r}, only {some(chunk.table.column_names, 30)}", "Pass another key=")
+        raise BadData(
+            f"there is no column {name!r}, only {first_few(chunk.table.column_names, 30)}", "Pass another key="
+        )
     if field.nulls:
         raise BadData(f"the key column {name!r} has nulls", "Give every row a key")
     if field.kind not in (TEXT, BYTES) and not (field.kind == NUMBER and "int" in field.dtype):
@@ -60,4 +62,4 @@ def keys_of(catalog: Catalog, ids: np.ndarray) -> np.ndarray | None:
             "A stable split goes by names, and this store's rows have none: they may come in another order when it is "
             "prepared again. Pass key= to prepare, or stable=False to split."
         )
-    return catalog.light(KEY, ids) if KEY in catalog.about.light else None
+    return catalog.index_column(KEY, ids) if KEY in catalog.about.index_columns else None

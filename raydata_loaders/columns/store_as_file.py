@@ -101,4 +101,4 @@ class AsFile(Scanner):
             draft.arrays[f"sample/{KEY}"] = Chunked(
                 "uint64", (count,), lambda: (np.frombuffer(draft.cache.read(FileRef(*ref)), np.uint64) for ref in refs)
             )
-            draft.light = [*draft.light, KEY]
+            draft.index_columns = [*draft.index_columns, KEY]

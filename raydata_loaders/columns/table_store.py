@@ -86,11 +86,11 @@ def store_chunk(folder: Location, chunk: Chunk, schema: Schema | None = None, ke
     columns, rows = cells_of(chunk, schema), chunk.table.num_rows
     keys = key_hashes(chunk.table[key]) if key else None
     sums = {name: _sums(name, cells, rows, keys) for name, cells in columns.items()}
-    samples, light = pack(columns, rows, schema), [KEY] if key else []
+    samples, index_columns = pack(columns, rows, schema), [KEY] if key else []
     if keys is not None:
         samples[KEY] = Column.of(keys)
     contents = digest([checked.SHARD_VERSION, schema.layout, key, {name: each.checks for name, each in sums.items()}])
-    written = write_shard(folder, contents, samples, light, {}, look=True)
+    written = write_shard(folder, contents, samples, index_columns, {}, look=True)
     values = {field.name: _few_values(chunk.table[field.name]) for field in schema.fields if field.kind == TEXT}
     own = Schema(rows, tuple(field for field in chunk.schema.fields if field.name in columns))
     return TableShard(parked(folder, written), own, sums, zlib.compress(json.dumps(values).encode()))
@@ -169,7 +169,7 @@ class TableIndex:
             tables={"values": few, UNORDERED: self._key is None, **floats},
             inputs=[Input("dataset", 0, 0, schema.rows)],
             shuffle=self._runs(schema.rows) if shuffled else None,
-            light=[KEY] if self._key else [],
+            index_columns=[KEY] if self._key else [],
             contents=self._contents(),
         )
         return self._store.finish(manifest)

@@ -28,7 +28,7 @@ from raydata_loaders.columns.vocab import (
 )
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.options import from_keywords, one_of
+from raydata_loaders.options import check_choice, from_keywords
 from raydata_loaders.transforms.tokenizer import NO_TRUNCATION, Tokenizer
 
 
@@ -65,7 +65,7 @@ class Tokenizing:
     @classmethod
     def checked(cls, tokenizer: Any, vocab: Any, *, transcripts: bool = False, truncation: bool = False) -> Tokenizing:
         """Only `transcripts` can be split into characters, and they are unless the keywords point to words."""
-        one_of("truncation", truncation, (True, False))
+        check_choice("truncation", truncation, (True, False))
         if tokenizer is not None and not isinstance(tokenizer, Mapping):
             if vocab is not None:
                 raise LoaderError("A Hugging Face tokenizer has its own vocabulary. Drop vocab=.")
@@ -79,7 +79,7 @@ class Tokenizing:
             tokens = vocab.tokens[2 + 2 * vocab.start_end :] if vocab else ()
             likely = all(len(token) == 1 for token in tokens) and (tokenizer is None or " " in tokens)
             characters = given.pop("characters", likely)
-            one_of("characters", characters, (True, False))
+            check_choice("characters", characters, (True, False))
         rules = None if tokenizer is None else from_keywords(WordRules, "tokenizer option", given)
         for name in ("lowercase", "start_end"):
             if vocab and name in given and given[name] != getattr(vocab, name):

@@ -17,7 +17,7 @@ from raydata_loaders.arrays import bounds
 from raydata_loaders.columns.cells import bytes_of
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.location import refuse_scratch, resolve
-from raydata_loaders.options import one_of, whole
+from raydata_loaders.options import check_choice, check_int
 
 _FORMAT = "raydata-loaders vocabulary"
 _VERSION = 1
@@ -41,10 +41,12 @@ class WordRules:
 
     def __post_init__(self) -> None:
         for name in ("lowercase", "start_end", "split_unk"):
-            one_of(name, getattr(self, name), (True, False))
-        object.__setattr__(self, "min_count", whole("min_count", self.min_count))
+            check_choice(name, getattr(self, name), (True, False))
+        object.__setattr__(self, "min_count", check_int("min_count", self.min_count))
         if self.max_size is not None:
-            object.__setattr__(self, "max_size", whole("max_size", self.max_size, len(_special(self.start_end)) + 1))
+            object.__setattr__(
+                self, "max_size", check_int("max_size", self.max_size, len(_special(self.start_end)) + 1)
+            )
 
     def option(self) -> dict[str, Any]:
         """As states and stores record them. Those that lack `split_unk` must compare equal."""

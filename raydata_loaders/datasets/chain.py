@@ -17,7 +17,7 @@ from raydata_loaders.choosing.expressions import Predicate
 from raydata_loaders.choosing.metadata import as_arrow
 from raydata_loaders.choosing.subsets import filtered
 from raydata_loaders.datasets.formats import FORMATS, Arrow, EachRow
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.index.metadata import SampleColumn
 from raydata_loaders.options import DatasetOptions
 from raydata_loaders.runtime.ray import internals
@@ -40,7 +40,7 @@ def _refusal(operator: Any, why: str, way_out: str = _PREPARE) -> LoaderError:
 
 def _check_known(columns: Mapping[str, Any], names: Sequence[str]) -> None:
     if unknown := [name for name in names if name not in columns]:
-        raise LoaderError(f"there is no column {some(unknown)} among {some(list(columns))}")
+        raise LoaderError(f"there is no column {first_few(unknown)} among {first_few(list(columns))}")
 
 
 def select_columns(columns: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def rename_columns(columns: Mapping[str, Any], names: Mapping[str, str]) -> dict
     _check_known(columns, list(names))
     renamed = {names.get(name, name): values for name, values in columns.items()}
     if len(renamed) < len(columns):
-        raise LoaderError(f"two columns would have one name, with {dict(names)} among {some(list(columns))}")
+        raise LoaderError(f"two columns would have one name, with {dict(names)} among {first_few(list(columns))}")
     return renamed
 
 
@@ -151,7 +151,7 @@ def _filtered(batches: Batches, operator: Any, earlier: Sequence[Any]) -> Batche
             way_out = f"Put the filter first. Or else: {_PREPARE}"
             raise _refusal(operator, f"uses {name!r}, which an earlier step may have made or changed", way_out)
         if source not in known:
-            why = f"uses {name!r}, and without reading the rows only {some(list(map(repr, known)), 30)} are known"
+            why = f"uses {name!r}, and without reading the rows only {first_few(list(map(repr, known)), 30)} are known"
             raise _refusal(operator, why, f"Check the name. Or else: {_PREPARE}")
 
     def find(name: str) -> SampleColumn:

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from raydata_loaders.batches.drafts import BatchDraft, concatenated
 from raydata_loaders.batches.views import View
-from raydata_loaders.errors import some
+from raydata_loaders.errors import first_few
 from raydata_loaders.transforms.padding import Values
 
 
@@ -78,7 +78,9 @@ class EachRow(Arrow):
             if not isinstance(row, Mapping):
                 raise ValueError(f"returned {type(row).__name__}. Return a dict for each row")
             if row.keys() != result[0].keys():
-                raise ValueError(f"returned {some(list(row))} for one row and {some(list(result[0]))} for another")
+                raise ValueError(
+                    f"returned {first_few(list(row))} for one row and {first_few(list(result[0]))} for another"
+                )
         return super().columns({name: [row[name] for row in result] for name in result[0]})
 
 

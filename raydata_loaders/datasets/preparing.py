@@ -136,14 +136,14 @@ class _ShardWriter(WithoutCaches):
 
     def write(self, shard: _Shard) -> Written:
         """A sound shard that an earlier run left, or else a new one."""
-        light = self.reader.catalog.about.light
-        if not self.overwrite and (kept := keep_shard(self.folder, shard.found, light)):
+        index_columns = self.reader.catalog.about.index_columns
+        if not self.overwrite and (kept := keep_shard(self.folder, shard.found, index_columns)):
             return kept
         if shard.slices is not None:
-            return write_shard(self.folder, shard.key, collect(self.scratch, shard.slices), light, shard.bad)
+            return write_shard(self.folder, shard.key, collect(self.scratch, shard.slices), index_columns, shard.bad)
         slots = np.arange(shard.start, shard.stop)
         samples, bad = self._read(slots if self.layout is None else self.layout.ids(slots))
-        return write_shard(self.folder, shard.key, samples, light, bad)
+        return write_shard(self.folder, shard.key, samples, index_columns, bad)
 
     def scatter(
         self, start: int, stop: int, wanted: np.ndarray, edges: np.ndarray
@@ -345,7 +345,7 @@ def _manifest(reader: Reader, storage: Storage, shuffled: dict[str, Any] | None)
         skipped=index.skipped,
         inputs=inputs,
         shuffle=shuffled,
-        light=about.light,
+        index_columns=about.index_columns,
         contents=about.contents,
         notices=index.notices,
     )

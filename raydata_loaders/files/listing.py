@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.files.location import SYSTEM_FOLDERS, Location, Stat, resolve, stat_of
 from raydata_loaders.keys import settings_of
 
@@ -187,8 +187,8 @@ def _expand(root: Location, endings: tuple[str, ...] | None, found: _Found) -> L
     if not others:
         raise LoaderError(f"{root}: {'nothing matches' if pattern else 'the folder has no files'}. Check the path.")
     raise LoaderError(
-        f"{root}: no file ends in {some(endings or (), 20)}. It has "
-        f"{some([f'{count} {ending}' for ending, count in others.most_common()])}. Check the path, or name "
+        f"{root}: no file ends in {first_few(endings or (), 20)}. It has "
+        f"{first_few([f'{count} {ending}' for ending, count in others.most_common()])}. Check the path, or name "
         "the files with a glob such as folder/**/*.ext."
     )
 

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files import compression
 from raydata_loaders.files.text import codec_name
-from raydata_loaders.options import keywords_of, one_of, strings
+from raydata_loaders.options import check_choice, keywords_of, strings
 
 _TEXT = {".txt": "txt", ".tsv": "tsv", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
 _BINARY = {".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow"}
@@ -60,9 +60,9 @@ class Dialect:
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", strings("names", self.names) if self.names else None)
         object.__setattr__(self, "encoding", codec_name(self.encoding) if self.encoding else None)
-        one_of("quoting", self.quoting, (None, True, False))
-        one_of("format", self.format, (None, "txt", "csv", "tsv", "jsonl", "conll"))
-        one_of("stray_cr", self.stray_cr, (None, "space", "newline"))
+        check_choice("quoting", self.quoting, (None, True, False))
+        check_choice("format", self.format, (None, "txt", "csv", "tsv", "jsonl", "conll"))
+        check_choice("stray_cr", self.stray_cr, (None, "space", "newline"))
         mark = self.delimiter
         if mark is not None and (not isinstance(mark, str) or len(mark) != 1 or mark in '"\r\n'):
             raise LoaderError(f'delimiter={mark!r} cannot separate fields. Pass one character, such as "|" or "\\t".')

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from raydata_loaders.errors import some
+from raydata_loaders.errors import first_few
 from raydata_loaders.files.location import Location
 from raydata_loaders.formats.folders import by_folder, pattern
 from raydata_loaders.notices import Notice, refuse_doubts
@@ -53,7 +53,9 @@ def refuse_held_out(roots: Sequence[Location], base: Location, names: Iterable[s
     for folder, below in by_folder(roots, base, suspects).items():
         train, held_out = _parts(below)
         if train:
-            problem = f"it has a part for training ({some(train, 3)}) and a held-out part ({some(held_out, 3)})"
+            problem = (
+                f"it has a part for training ({first_few(train, 3)}) and a held-out part ({first_few(held_out, 3)})"
+            )
             both = pattern(folder, "*")
             fix = f"Name the part that you want by a path, a list or a glob. To read them as one, pass {both!r}"
             refuse_doubts([Notice("held_out_parts", str(folder), problem, fix)])

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydata_loaders.errors import BadData, some
+from raydata_loaders.errors import BadData, first_few
 from raydata_loaders.files.listing import composed
 
 Path = tuple[str, ...]
@@ -34,7 +34,7 @@ def find_column(name: str, header: Sequence[str]) -> int | None:
 
 def no_column(name: str, header: Sequence[str]) -> NoColumn:
     return NoColumn(
-        f"there is no column {name!r}, only {some([repr(cell[:40]) for cell in header], 30)}",
+        f"there is no column {name!r}, only {first_few([repr(cell[:40]) for cell in header], 30)}",
         "Name the columns with text= and columns=, and give names= if the file has no header",
     )
 

@@ -43,7 +43,7 @@ def assemble(draft: Draft, places: Places) -> Columns:
         blob_bytes=int(blobs.sum()),
         counts=dict(+draft.counts),
         meta=draft.meta,
-        light=draft.light,
+        index_columns=draft.index_columns,
     )
     where, forms = _where(parts, about.files, blobs, places, draft.limits.requests)
     notices = merged(notice for owner, notice in draft.notices if owner is None or owner in draft.found)
@@ -59,7 +59,7 @@ def assemble(draft: Draft, places: Places) -> Columns:
     }
     return {
         **where,
-        **_by_sample(parts, () if about.index else draft.light, places, draft.limits.requests),
+        **_by_sample(parts, () if about.index else draft.index_columns, places, draft.limits.requests),
         **draft.arrays,
         **inputs,
         **{f"note/{name}": np.frombuffer(json.dumps(note).encode(), np.uint8) for name, note in notes.items()},
@@ -77,7 +77,7 @@ def read_spans(spans: Sequence[Span], places: Places, in_flight: int) -> Iterato
         yield np.frombuffer(data, span.dtype).reshape(span.shape)
 
 
-def _by_sample(parts: Sequence[Part], light: Sequence[str], places: Places, in_flight: int) -> Columns:
+def _by_sample(parts: Sequence[Part], index_columns: Sequence[str], places: Places, in_flight: int) -> Columns:
     """The columns with an entry for each sample. From version 2 on, a store brings its own."""
 
     def joined(spans: list[Span], dtype: str, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Chunked:
@@ -94,7 +94,7 @@ def _by_sample(parts: Sequence[Part], light: Sequence[str], places: Places, in_f
             starts = functools.partial(byte_starts, stored.values.row_bytes)
             columns[f"sample/{name}/start"] = joined(offsets, "int64", starts)
             columns[f"sample/{name}/length"] = joined(offsets, "int32", np.diff)
-        elif name in light:
+        elif name in index_columns:
             columns[f"sample/{name}"] = joined([part.columns[name].values for part in parts], stored.values.dtype)
     return columns
 

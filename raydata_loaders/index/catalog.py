@@ -50,7 +50,7 @@ class Places:
 class Catalog(WithoutCaches):
     """An index and the data that it points to. It pickles as a few paths.
 
-    Where samples only name their payloads, as a manifest's do, `bulk` is the catalog that has those. The light column
+    Where samples only name their payloads, as a manifest's do, `bulk` is the catalog that has those. The index column
     `bulk` has each sample's id there, if that differs from its own.
     """
 
@@ -186,14 +186,14 @@ class Catalog(WithoutCaches):
         return ids if self.layout is None else self.layout.slots(ids)
 
     def summary(self, name: str) -> Summary:
-        """Of a light column of integers. Unlike all of `light`, it costs nothing."""
+        """Of an index column of integers. Unlike a whole `index_column`, it costs nothing."""
         for arrays, _ in self._opened:
             if noted := arrays.summary(f"sample/{name}"):
                 return noted
         values = self.index.arrays[f"sample/{name}"]
         return Summary(int(values.min()), int(values.max()), float(values.mean()))
 
-    def light(self, name: str, ids: np.ndarray | None = None) -> np.ndarray:
+    def index_column(self, name: str, ids: np.ndarray | None = None) -> np.ndarray:
         """A column that the index holds itself, for `ids` or for all samples."""
         values = self.index.arrays[f"sample/{name}"]
         if ids is None:
@@ -201,11 +201,11 @@ class Catalog(WithoutCaches):
         return values[self.slots(np.asarray(ids))]
 
     def sum_by_file(self, name: str) -> np.ndarray:
-        """Of a light column of integers, by parts: `[files]` int64."""
+        """Of an index column of integers, by parts: `[files]` int64."""
         starts = np.asarray(self.index.starts)
         before = np.zeros(len(starts), np.int64)
         for part in parts(self.index.num_samples):
-            sums = bounds(self.light(name, np.arange(part.start, part.stop)))
+            sums = bounds(self.index_column(name, np.arange(part.start, part.stop)))
             before += sums[starts.clip(part.start, part.stop) - part.start]
         return np.diff(before)
 
@@ -213,7 +213,7 @@ class Catalog(WithoutCaches):
         """The catalog that has the payloads of these samples, and their ids there."""
         if self.bulk is None:
             return self, ids
-        return self.bulk, self.light("bulk", ids) if "bulk" in self.about.light else ids
+        return self.bulk, self.index_column("bulk", ids) if "bulk" in self.about.index_columns else ids
 
     def shown(self, number: int) -> str:
         """An input's name for people. A store knows only the relative one."""

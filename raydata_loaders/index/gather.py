@@ -230,9 +230,10 @@ class Gatherer:
         return rows if len(rows) == len(ids) and (np.diff(slots) == 1).all() else rows.take(slots - start, axis=0)
 
     def whole(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, Column | Ragged]:
-        """These columns as they are stored, light ones included."""
-        light = self.catalog.about.light
-        fetched = self.fetch(ids, [name for name in names if name not in light])
+        """These columns as they are stored, the index's included."""
+        index_columns = self.catalog.about.index_columns
+        fetched = self.fetch(ids, [name for name in names if name not in index_columns])
         return {
-            name: Column.of(self.catalog.light(name, ids)) if name in light else fetched.whole(name) for name in names
+            name: Column.of(self.catalog.index_column(name, ids)) if name in index_columns else fetched.whole(name)
+            for name in names
         }

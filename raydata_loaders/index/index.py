@@ -79,7 +79,7 @@ class About:
     blob_bytes: int = 0  # of the inputs, if they are remote and hold blobs. Each is then one of the first regions.
     counts: dict[str, int] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)  # the source's own: it reads this into a type of its own
-    light: Sequence[str] = ()  # the columns that the index holds itself
+    index_columns: Sequence[str] = ()  # the columns that the index holds itself
     prepared: bool = False
     shuffle: dict[str, Any] | None = None  # of a pre-shuffled store: its `seed`, and `within` "all" or each "file"
     # Of a store, as in its manifest: the file with more of the index's columns, those with plans, and their contents
@@ -97,7 +97,7 @@ class Index:
 
     By input file: `names`, `sizes`, `stats`, `file_checksums`, and `starts`, the id of its first sample. By file that
     holds stored samples: `holders` and `holder_stats`, with the `regions` in them. By part: `part_starts`, and
-    `part/...` for each column. By slot: the light columns `sample/...`, such as lengths and labels.
+    `part/...` for each column. By slot: the index columns `sample/...`, such as lengths and labels.
     """
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:

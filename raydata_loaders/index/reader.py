@@ -147,7 +147,7 @@ class Reader(WithoutCaches, abc.ABC):
 
         It raises a `LookupError` if the index has no such lengths.
         """
-        return self.catalog.light(f"{key}/length", ids)
+        return self.catalog.index_column(f"{key}/length", ids)
 
     def length_options(self) -> Any:
         """All that `lengths` depends on besides the data, or more. JSON-able."""

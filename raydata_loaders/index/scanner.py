@@ -196,7 +196,7 @@ class Draft:
     notices: list[tuple[int | None, Notice]] = field(default_factory=list)  # each with the number of its file
     damaged: dict[int, Skipped] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
-    light: Sequence[str] = ()
+    index_columns: Sequence[str] = ()
     blobs: bool = False  # Whether the reader opens the input files themselves, through `columns/blobs.py`.
     contents: dict[int, int] = field(default_factory=dict)  # the CRC-32 of what was read of each file
     tables: dict[str, Any] = field(default_factory=dict)

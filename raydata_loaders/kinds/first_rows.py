@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.columns.numerals import is_number
-from raydata_loaders.errors import BadData, LoaderError, Skipped, some
+from raydata_loaders.errors import BadData, LoaderError, Skipped, first_few
 from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.formats.dialect import EXTENSIONS, Dialect
 from raydata_loaders.formats.folders import of_its_kind
@@ -141,9 +141,9 @@ def _unlike(listing: Listing, given: Mapping[str, Any], also: Sequence[File] = (
     groups = _by_layout(heads(list({file.name: file for file in files}.values()), given))
     lines = []
     for group in groups:
-        columns = some(list(map(repr, group[0].cells)), 6)
+        columns = first_few(list(map(repr, group[0].cells)), 6)
         what = f"{len(group[0].cells)} columns and no header" if group[0].headless else columns or "plain text"
-        lines.append(f"  {some([head.file.name for head in group], 4)}: {what}")
+        lines.append(f"  {first_few([head.file.name for head in group], 4)}: {what}")
     largest = max(groups, key=lambda group: sum(head.file.size for head in group))
     name = largest[0].file.name
     path = of_its_kind(listing.base, name)

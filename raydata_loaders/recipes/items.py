@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from raydata_loaders.batches.items import ItemBatches, Items
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.loader import Loader
-from raydata_loaders.options import LoaderKeywords, shared, whole
+from raydata_loaders.options import LoaderKeywords, check_int, shared
 from raydata_loaders.runtime.engines import on_ray
 from raydata_loaders.runtime.ray.sending import why_unsendable
 
@@ -92,8 +92,8 @@ def dataset_loader(
     """
     if hasattr(dataset, "streaming_split"):
         return _of_ray_dataset(dataset, batch_size, collate_fn, lengths is not None or max_tokens is not None, options)
-    max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens)
-    chosen = shared(options, batch_size=batch_size if max_tokens else whole("batch_size", batch_size))
+    max_tokens = None if max_tokens is None else check_int("max_tokens", max_tokens)
+    chosen = shared(options, batch_size=batch_size if max_tokens else check_int("batch_size", batch_size))
     if collate_fn is not None and not callable(collate_fn):
         raise TypeError(f"collate_fn must be a function from a list of items to a batch, not {collate_fn!r}")
     if max_tokens is not None and lengths is None:

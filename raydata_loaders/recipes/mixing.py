@@ -11,9 +11,9 @@ from typing import Any
 from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.batches.members import member, seeded_apart
 from raydata_loaders.batches.mixture import Mixture
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.loader import Loader, maker_of
-from raydata_loaders.options import whole
+from raydata_loaders.options import check_int
 from raydata_loaders.plan.timeline import Stage
 from raydata_loaders.runtime.calls import runner
 
@@ -23,14 +23,14 @@ Weights = Mapping[str, float]
 def _stage(start: Any, weights: Mapping[str, Any], names: Sequence[str]) -> Stage:
     if unknown := [name for name in weights if name not in names]:
         raise LoaderError(
-            f"mix: there is a weight for {unknown[0]!r}, and the loaders are {some(names)}. Check the name."
+            f"mix: there is a weight for {unknown[0]!r}, and the loaders are {first_few(names)}. Check the name."
         )
     for name, weight in weights.items():
         if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
             raise LoaderError(f"mix: the weight of {name!r} is {weight!r}. Pass a finite number, 0 or more.")
     if not any(weights.values()):
         raise LoaderError("mix: all weights are zero. Give at least one dataset a weight above 0.")
-    return Stage(whole("from_sample", start, 0), tuple(float(weights.get(name, 0)) for name in names))
+    return Stage(check_int("from_sample", start, 0), tuple(float(weights.get(name, 0)) for name in names))
 
 
 def mix(
@@ -73,5 +73,5 @@ def mix(
     ]
     errors: Any = {"on_error": "skip", "max_errors": None if None in budgets else sum(budgets)} if budgets else {}
     options = dataclasses.replace(members[0].batches.options, seed=seed, drop_last=False, **errors)
-    epoch_samples = None if epoch_samples is None else whole("epoch_samples", epoch_samples)
+    epoch_samples = None if epoch_samples is None else check_int("epoch_samples", epoch_samples)
     return Loader(BlockMaker(Mixture(members, stages, epoch_samples, options, runner)))

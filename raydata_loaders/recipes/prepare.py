@@ -15,7 +15,7 @@ from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.location import resolve_output
 from raydata_loaders.index.protocols import Storing
 from raydata_loaders.loader import Loader, maker_of
-from raydata_loaders.options import one_of, strings, whole
+from raydata_loaders.options import check_choice, check_int, strings
 from raydata_loaders.results.encoders import ParquetEncoder, StoreEncoder
 from raydata_loaders.results.samples import samples_of
 from raydata_loaders.results.writing import write_results
@@ -82,9 +82,9 @@ def prepare(
     the loader's batches are adjacent, so that a batch costs about one request. A `Source` whose samples depend on its
     draws is refused, unless `freeze_draws=True` keeps one draw for all epochs.
     """
-    shard_bytes = whole("shard_bytes", shard_bytes)
-    one_of("format", format, ("store", "parquet"))
-    one_of("overwrite", overwrite, (True, False))
+    shard_bytes = check_int("shard_bytes", shard_bytes)
+    check_choice("format", format, ("store", "parquet"))
+    check_choice("overwrite", overwrite, (True, False))
     keep = list(dict.fromkeys(strings("keep", keep)))
     if not isinstance(key, str | None):
         raise TypeError(f"key must be the name of one column, not {key!r}")

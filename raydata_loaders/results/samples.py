@@ -19,7 +19,7 @@ from raydata_loaders.batches.items import ItemBatches
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.batches.planned import Planned
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.linked import LINKED
 from raydata_loaders.index.metadata import texts
@@ -90,7 +90,7 @@ class OrderedSamples(abc.ABC):
         rows: dict[str, list[int]] = {}
         for each in pa.table(self.origins(np.sort(ids))).to_pylist():
             rows.setdefault(each["file"], []).append(each["row"])
-        return some([f"{file} (row{'s' * (len(each) > 1)} {some(each)})" for file, each in rows.items()], 5)
+        return first_few([f"{file} (row{'s' * (len(each) > 1)} {first_few(each)})" for file, each in rows.items()], 5)
 
 
 def _origins(reader: Reader, ids: np.ndarray) -> dict[str, pa.Array]:

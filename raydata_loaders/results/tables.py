@@ -15,7 +15,7 @@ from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.batches.maps import about_samples
 from raydata_loaders.batches.rows import RowBatches
 from raydata_loaders.batches.views import Padded
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.results.samples import OrderedSamples
 from raydata_loaders.transforms.padding import Values
 
@@ -111,7 +111,7 @@ class Output:
         if before is None or before == types:
             return types
         if set(before.names) != set(types.names):
-            odd = some(list(map(repr, sorted(set(before.names) ^ set(types.names)))))
+            odd = first_few(list(map(repr, sorted(set(before.names) ^ set(types.names)))))
             raise self._error(ids, f"{odd} for some batches only. Return the same columns each time")
         fields = {}
         for name, was in zip(before.names, before.types, strict=True):

@@ -9,7 +9,7 @@ from typing import Any
 
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.groups import Group
-from raydata_loaders.options import whole
+from raydata_loaders.options import check_int
 from raydata_loaders.runtime import accelerate, lightning
 
 
@@ -54,7 +54,7 @@ def find_rank(rank: int | None, world_size: int | None, group: Group | None) -> 
             raise LoaderError(f"world_size={world_size} needs a rank, and no launcher gives one. Pass rank= too.")
         found = found or (0, 1)
         rank, world_size = found[0] if rank is None else rank, found[1] if world_size is None else world_size
-    rank, world_size = whole("rank", rank, 0), whole("world_size", world_size)
+    rank, world_size = check_int("rank", rank, 0), check_int("world_size", world_size)
     if rank >= world_size:
         raise LoaderError(f"rank={rank} is not below world_size={world_size}. Pass both.")
     return rank, world_size
@@ -64,7 +64,7 @@ def find_world_size(group: Group | None) -> int:
     """As `find_rank`. Lightning and SLURM scripts set WORLD_SIZE before there is a rank."""
     size = os.environ.get("WORLD_SIZE", "")
     if not group and size.isdigit() and "RANK" not in os.environ and _from_library() is None:
-        return whole("WORLD_SIZE", int(size))
+        return check_int("WORLD_SIZE", int(size))
     return find_rank(None, None, group)[1]
 
 

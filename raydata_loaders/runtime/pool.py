@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from raydata_loaders.errors import LoaderError, Outage, some
+from raydata_loaders.errors import LoaderError, Outage, first_few
 from raydata_loaders.files.outages import Wait
 
 _PIECES = 8  # A task that crashes twice is cut into this many, to find the unit that crashes.
@@ -263,7 +263,7 @@ class Pool:
         """The first try goes on, since it may only be slow. Whichever ends first wins."""
         again = len(flight.tries) < _MOST_TRIES
         warnings.warn(
-            f"A data task is {waited:.0f} s late, reading {some(self._work.files(flight.start, flight.stop))}. "
+            f"A data task is {waited:.0f} s late, reading {first_few(self._work.files(flight.start, flight.stop))}. "
             + ("It is tried again on another worker." if again else "So are its other tries.")
             + " Look for a hung mount, a wait in your own code, or other tasks that hold every CPU.",
             stacklevel=1,
@@ -298,8 +298,8 @@ class Pool:
         flight.lone_crashes = flight.lone_crashes + 1 if crash.suspect and self._unharmed(flight.witness) else 0
         if flight.lone_crashes >= _CRASHES_TO_BLAME:
             raise LoaderError(
-                f"A task keeps failing on {some(self._work.files(flight.start, flight.stop))}. Look for a crash in "
-                'a decoder or in your own code, or a lack of memory; engine="inline" runs the task in your process. '
+                f"A task keeps failing on {first_few(self._work.files(flight.start, flight.stop))}. Look for a "
+                'crash in a decoder or in your own code, or a lack of memory; engine="inline" runs the task in your process. '
                 f"Ray says: {crash}"
             ) from crash
         if flight.crashes >= _CRASHES_TO_GIVE_UP:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from raydata_loaders.arrays import NO_LABEL, Coding, Column, widen
 from raydata_loaders.batches.blocks import Block, Stack
 from raydata_loaders.batches.maps import Map
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.notices import warn
 
 _OWN_BYTES = 1 << 14  # in a batch. A copy of less costs less than making its tensor does.
@@ -153,7 +153,9 @@ class Casting(Delivery):
             if not isinstance(dtypes, Mapping):
                 dtypes = dict.fromkeys(batch.keys() - {"id", "valid"}, dtypes)
             if unknown := dtypes.keys() - batch.keys():
-                raise LoaderError(f"dtypes names {some(sorted(unknown))}, and a batch has {some(list(batch))}.")
+                raise LoaderError(
+                    f"dtypes names {first_few(sorted(unknown))}, and a batch has {first_few(list(batch))}."
+                )
             yield batch | {name: batch[name].to(dtype) for name, dtype in dtypes.items()}
 
 

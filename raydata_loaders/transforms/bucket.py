@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata_loaders.options import whole
+from raydata_loaders.options import check_int
 from raydata_loaders.transforms.draws import Drawing, column
 
 
@@ -31,7 +31,7 @@ class Bucket(Drawing):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole("batch_size", self.batch_size)
+        check_int("batch_size", self.batch_size)
 
     def _order(self, batch: Mapping[str, Any], lengths: np.ndarray) -> np.ndarray:
         order = np.lexsort((self._draw(batch, len(lengths), "bucket"), lengths))

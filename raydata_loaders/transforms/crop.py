@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raydata_loaders.options import whole
+from raydata_loaders.options import check_int
 from raydata_loaders.transforms.draws import Drawing, column
 
 
@@ -34,7 +34,7 @@ class Crop(Drawing):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole("len_crop", self.len_crop)
+        check_int("len_crop", self.len_crop)
 
     def __call__(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         mels = column(batch, "mel")

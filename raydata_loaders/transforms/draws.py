@@ -14,8 +14,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from raydata_loaders.errors import LoaderError, some
-from raydata_loaders.options import whole
+from raydata_loaders.errors import LoaderError, first_few
+from raydata_loaders.options import check_int
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def uniform(seed: int, epochs: np.ndarray, ids: np.ndarray, transform: str) -> n
 
 def column(batch: Mapping[str, T], name: str) -> T:
     if name not in batch:
-        raise LoaderError(f"This transform needs the column {name!r}, and the batch has {some(list(batch))}.")
+        raise LoaderError(f"This transform needs the column {name!r}, and the batch has {first_few(list(batch))}.")
     return batch[name]
 
 
@@ -98,8 +98,8 @@ class Drawing:
         if (self.seed is None) != (self.epoch is None):
             raise LoaderError("seed= and epoch= pin the draws together. Pass both, or neither for fresh draws.")
         if self.seed is not None:
-            whole("seed", self.seed, None)
-            whole("epoch", self.epoch, 0)
+            check_int("seed", self.seed, None)
+            check_int("epoch", self.epoch, 0)
 
     def _draw(self, batch: Mapping[str, np.ndarray], rows: int, transform: str) -> np.ndarray:
         if self.seed is not None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.errors import LoaderError, need
-from raydata_loaders.options import from_keywords, one_of, whole
+from raydata_loaders.options import check_choice, check_int, from_keywords
 
 _UNFILTERED = {"highpass_hz": 0, "gain": 1, "dither": 0}
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -52,7 +52,7 @@ class Features:
             if name == "preset" or (name, value) == ("window", None):
                 continue
             if not isinstance(getattr(Features, name), float):
-                object.__setattr__(self, name, whole(f"features[{name!r}]", value))
+                object.__setattr__(self, name, check_int(f"features[{name!r}]", value))
             elif isinstance(value, numbers.Real) and 0 <= float(value) < math.inf:
                 object.__setattr__(self, name, float(value))
             else:
@@ -109,11 +109,11 @@ def features_of(given: Given) -> Features:
     changes = as_dict(given)
     if not isinstance(changes, Mapping) or (preset := changes.get("preset")) is None:
         return from_keywords(Features, "feature", changes)
-    one_of("features", preset, tuple(_PRESETS))
+    check_choice("features", preset, tuple(_PRESETS))
     defaults = _PRESETS[preset]
     if preset == "kaldi":  # It counts in milliseconds, so all follows from the rate.
-        rate = whole("features['sample_rate']", changes.get("sample_rate", Features.sample_rate))
-        window = whole("features['window']", changes.get("window", rate // 40))
+        rate = check_int("features['sample_rate']", changes.get("sample_rate", Features.sample_rate))
+        window = check_int("features['window']", changes.get("window", rate // 40))
         defaults = defaults | {"window": window, "hop": rate // 100, "n_fft": 1 << (window - 1).bit_length()}
         defaults["fmax"] = rate / 2
     return from_keywords(Features, "feature", defaults | dict(changes))

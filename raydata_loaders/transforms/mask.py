@@ -10,7 +10,7 @@ import numpy as np
 
 from raydata_loaders.arrays import Coding, Column, widen
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.options import whole
+from raydata_loaders.options import check_int
 from raydata_loaders.transforms.draws import Drawing, column
 from raydata_loaders.transforms.narrow import travelling
 from raydata_loaders.transforms.padding import array_of
@@ -69,7 +69,7 @@ def encode_bytes(prompts: bytes | Sequence[bytes], context_size: int, *, normali
     """
     single = isinstance(prompts, bytes | bytearray)
     rows: Sequence[Any] = [prompts] if single else prompts
-    out = np.full((len(rows), whole("context_size", context_size, 2)), MASK, np.uint8)
+    out = np.full((len(rows), check_int("context_size", context_size, 2)), MASK, np.uint8)
     for row, prompt in zip(out, rows, strict=True):
         if len(prompt) > context_size:
             raise LoaderError(f"A prompt has {len(prompt):,} bytes, over context_size={context_size}. Cut it.")

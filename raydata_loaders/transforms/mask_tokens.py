@@ -11,7 +11,7 @@ import numpy as np
 
 from raydata_loaders.arrays import NO_LABEL, Coding, Column, Ragged, bounds
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.options import whole
+from raydata_loaders.options import check_int
 from raydata_loaders.transforms.draws import Drawing, column, hashes
 from raydata_loaders.transforms.padding import ragged
 from raydata_loaders.transforms.tokenizer import Tokenizer
@@ -69,8 +69,8 @@ class MaskTokens(Drawing):
             raise LoaderError("MaskTokens needs a tokenizer that has a mask token, or else mask_id= and vocab_size=.")
         if not 0 < self.share <= 1:
             raise LoaderError(f"share={self.share} must be above 0, and at most 1.")
-        object.__setattr__(self, "mask_id", whole("mask_id", mask_id, 0))
-        object.__setattr__(self, "vocab_size", whole("vocab_size", size, 2))
+        object.__setattr__(self, "mask_id", check_int("mask_id", mask_id, 0))
+        object.__setattr__(self, "vocab_size", check_int("vocab_size", size, 2))
         object.__setattr__(self, "_specials", tuple(sorted({*specials, mask_id})))
 
     @functools.cached_property

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_loaders.arrays import NO_LABEL, Coding, Column, Ragged, bounds, ranges
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.files.memory import InMemory
 
 # One column of some rows. A list, like an object array, holds an array for each row.
@@ -114,7 +114,7 @@ def pad(rows: Sequence[Any], fill: float = 0) -> np.ndarray:
         return np.zeros(0)
     axes = max(array.ndim for array in full)
     if any(array.ndim != axes for array in full if array.size):
-        raise ValueError(f"rows of the shapes {some(sorted({array.shape for array in full}), 3)}")
+        raise ValueError(f"rows of the shapes {first_few(sorted({array.shape for array in full}), 3)}")
     shape = np.max([(*array.shape, *[0] * axes)[:axes] for array in arrays], axis=0)
     out = np.full((len(arrays), *shape), fill, _holding(np.result_type(*{array.dtype for array in full}), fill))
     for at, array in enumerate(arrays):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.options import whole
+from raydata_loaders.options import check_int
 from raydata_loaders.transforms.draws import Drawing, column
 from raydata_loaders.transforms.padding import ragged
 
@@ -34,7 +34,7 @@ class SpecAugment(Drawing):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("band_masks", "bands", "time_masks", "frames"):
-            whole(name, getattr(self, name), 0)
+            check_int(name, getattr(self, name), 0)
         if not 0 <= self.time_share <= 1:
             raise LoaderError(f"time_share={self.time_share} must be from 0 to 1.")
 

@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from raydata_loaders.arrays import Ragged, bounds
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import LoaderError, need, some
+from raydata_loaders.errors import LoaderError, first_few, need
 from raydata_loaders.files.location import resolve
-from raydata_loaders.options import whole
+from raydata_loaders.options import check_int
 from raydata_loaders.transforms.tokenizer_backends import Called, Native, Spans, native
 
 ID_LIMIT = 1 << 31
@@ -150,11 +150,11 @@ def end_token(eos: Any, tokenizer: Tokenizer | None) -> int | None:
             raise LoaderError(f"The tokenizer has no token {eos!r}. {name_the_end(tokenizer)}.")
         return found
     size = tokenizer.size if tokenizer else ID_LIMIT
-    if whole("eos", eos, 0) >= size:
+    if check_int("eos", eos, 0) >= size:
         raise LoaderError(f"eos={eos} is no id, as those end at {size - 1:,}. Pass the end token's id.")
     return int(eos)
 
 
 def name_the_end(tokenizer: Tokenizer) -> str:
-    among = f" Its special tokens are {some(list(map(repr, tokenizer.specials)))}" if tokenizer.specials else ""
+    among = f" Its special tokens are {first_few(list(map(repr, tokenizer.specials)))}" if tokenizer.specials else ""
     return f"Pass eos= the token that ends a document, or its id{'.' * bool(among)}{among}"

@@ -128,15 +128,15 @@ def _first_batch(data: pa.Buffer) -> int:
     return source.tell()
 
 
-def contents(data: pa.Buffer, light: Sequence[str]) -> Contents:
-    """Of the shard `data`. The index gets a copy of its `light` columns."""
+def contents(data: pa.Buffer, index_columns: Sequence[str]) -> Contents:
+    """Of the shard `data`. The index gets a copy of its `index_columns`."""
     reader = pa.ipc.open_file(data)
     forms = _forms(reader.schema)
     ragged = any(form.ragged for form in forms)
-    table: pa.Table = reader.read_all() if ragged or light else None
+    table: pa.Table = reader.read_all() if ragged or index_columns else None
     arrays = {}
     for form in forms:
-        if form.name in light:
+        if form.name in index_columns:
             arrays[f"sample/{form.name}"] = _decoded(form, table).values
         elif ragged:
             arrays |= _places(form, table[form.name], data)

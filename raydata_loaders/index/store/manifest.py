@@ -23,6 +23,7 @@ FORMAT = "raydata-loaders store"
 VERSION = 3
 MANIFEST = "manifest.json"
 MEND = "Run prepare again, which redoes only such shards."
+_INDEX_COLUMNS = "light"  # their key in the file
 
 
 class Input(NamedTuple):
@@ -73,7 +74,7 @@ class Manifest:
     inputs: Sequence[Input]
     shuffle: dict[str, Any] | None = None
     shards: Sequence[Shard] = ()
-    light: Sequence[str] = ()
+    index_columns: Sequence[str] = ()
     forms: Sequence[Sequence[ColumnForm]] = ()
     index: str | None = None
     contents: str | None = None
@@ -146,7 +147,7 @@ def _typed(saved: dict[str, Any]) -> Manifest:
         return ColumnForm(name, dtype, tuple(shape), Coding(coding[0], coding[1], tuple(coding[2])), ragged)
 
     del saved["format"]
-    saved["light"] = saved["meta"].pop("light", saved.get("light", ()))  # Version 1 has it there.
+    saved["index_columns"] = saved["meta"].pop(_INDEX_COLUMNS, saved.pop(_INDEX_COLUMNS, ()))  # Version 1 has it there.
     saved["skipped"] = [Skipped(**item) for item in saved["skipped"]]
     saved["inputs"] = [Input(**item) for item in saved["inputs"]]
     saved["shards"] = [
@@ -166,6 +167,7 @@ def write_manifest(folder: Location, manifest: Manifest) -> None:
 
     saved = {"format": FORMAT, **{field.name: getattr(manifest, field.name) for field in dataclasses.fields(manifest)}}
     del saved["checksum"]
+    saved[_INDEX_COLUMNS] = saved.pop("index_columns")
     for name in ("skipped", "inputs", "shards", "notices"):
         saved[name] = list(map(entry, saved[name]))
     (folder / MANIFEST).write_bytes(json.dumps(saved | {"checksum": digest(saved)}, separators=(",", ":")).encode())

@@ -43,7 +43,7 @@ def _restore(draft: Draft, manifest: Manifest) -> None:
         array_files=manifest.array_files,
         **summary,
     )
-    draft.meta, draft.light, draft.tables = manifest.meta, manifest.light, dict(manifest.tables)
+    draft.meta, draft.index_columns, draft.tables = manifest.meta, manifest.index_columns, dict(manifest.tables)
     draft.counts.update(manifest.counts)
     draft.skipped = [item._replace(fix=_LEFT_OUT) for item in manifest.skipped]
     draft.notices = [(None, notice) for notice in manifest.notices]

@@ -52,8 +52,8 @@ class Written(NamedTuple):
         return [Skipped(*item) for item in self.shard.damaged.values()]
 
 
-def _written(name: str, data: pa.Buffer, light: Sequence[str], new: bool) -> Written:
-    found = checked.contents(data, light)
+def _written(name: str, data: pa.Buffer, index_columns: Sequence[str], new: bool) -> Written:
+    found = checked.contents(data, index_columns)
     index = checked.pack(found.arrays)
     shard = Shard(name, found.rows, data.size, runs=found.runs or (), damaged=found.notes["damaged"])
     return Written(shard, tuple(found.forms), index, new)
@@ -68,11 +68,11 @@ def shards_by_key(folder: Location) -> dict[str, list[str]]:
     return found
 
 
-def keep_shard(folder: Location, names: Sequence[str], light: Sequence[str]) -> Written | None:
+def keep_shard(folder: Location, names: Sequence[str], index_columns: Sequence[str]) -> Written | None:
     """The first of these shards that is sound."""
     for name in names:
         if fits_its_name(name, [data := (folder / name).read()]):
-            return _written(name, pa.py_buffer(data), light, False)
+            return _written(name, pa.py_buffer(data), index_columns, False)
     return None
 
 
@@ -83,18 +83,23 @@ def read_shard(location: Location) -> pa.Buffer:
 
 
 def write_shard(
-    folder: Location, key: str, samples: Samples, light: Sequence[str], bad: Mapping[int, Skipped], look: bool = False
+    folder: Location,
+    key: str,
+    samples: Samples,
+    index_columns: Sequence[str],
+    bad: Mapping[int, Skipped],
+    look: bool = False,
 ) -> Written:
-    """`key` is a hash of all that decides the shard's contents. The `light` columns are copied to the index.
+    """`key` is a hash of all that decides the shard's contents. The `index_columns` are copied to the index.
 
     With `look`, it first looks whether an earlier run has left the same shard.
     """
     data = checked.encode(samples, key, {"damaged": {str(row): item for row, item in bad.items()}})
     name = f"shards/{key}-{checksum([data])}.arrow"
-    if look and (folder / name).stat() and (kept := keep_shard(folder, [name], light)):
+    if look and (folder / name).stat() and (kept := keep_shard(folder, [name], index_columns)):
         return kept
     (folder / name).write_bytes(data)
-    return _written(name, data, light, True)
+    return _written(name, data, index_columns, True)
 
 
 def parked(folder: Location, written: Written) -> Written:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from raydata_loaders.arrays import NO_LABEL
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 
 # Models take these through **kwargs, so no signature names them.
 _UNNAMED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "shift_labels")
@@ -91,8 +91,8 @@ class Signature:
         arguments = {key: value for key, value in named.items() if self._takes(key)}
         if not arguments.keys() - {"labels"}:
             raise LoaderError(
-                f"The model takes none of the batch's keys {some(list(batch))} as its input. Rename them with "
-                f"map_batches to what its forward takes: {some(list(self.names))}."
+                f"The model takes none of the batch's keys {first_few(list(batch))} as its input. Rename them with "
+                f"map_batches to what its forward takes: {first_few(list(self.names))}."
             )
         if "position_ids" in arguments and "use_cache" in self.names:
             arguments["use_cache"] = False  # With a cache, packed documents attend to each other.

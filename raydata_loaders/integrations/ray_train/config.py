@@ -10,7 +10,7 @@ import ray.train
 from typing_extensions import Unpack
 
 from raydata_loaders.datasets.chain import maker_of_dataset
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.integrations.ray_train.shard import LoaderShard
 from raydata_loaders.loader import Loader
 from raydata_loaders.options import strings
@@ -59,7 +59,9 @@ class DataConfig(ray.train.DataConfig):
     def _check(self, datasets: Mapping[str, Any]) -> None:
         for keyword, names in (("datasets_to_split", self._split or ()), ("on_ray_data", self._on_ray_data)):
             if unknown := [name for name in names if name not in datasets]:
-                raise LoaderError(f"{keyword} names {some(unknown)}, and datasets= has {some(list(datasets))}.")
+                raise LoaderError(
+                    f"{keyword} names {first_few(unknown)}, and datasets= has {first_few(list(datasets))}."
+                )
         for name, dataset in datasets.items():
             if name not in self._on_ray_data and not callable(dataset):
                 self._loader(name, dataset)

@@ -28,7 +28,7 @@ from raydata_loaders.kinds.audio.sidecars import Sidecars
 from raydata_loaders.kinds.audio.speaker_folders import NAME_THEM
 from raydata_loaders.kinds.audio.utterances import SpeechOptions, StoreOpener, open_utterances
 from raydata_loaders.notices import Notice, refuse_doubts
-from raydata_loaders.options import Options, one_of, refuse_unknown, strings, whole
+from raydata_loaders.options import Options, check_choice, check_int, refuse_unknown, strings
 from raydata_loaders.runtime.opening import scan, store_among
 from raydata_loaders.transforms.features import as_dict, features_of
 
@@ -53,8 +53,8 @@ def _fields(fields: Any, text: Any, speaker: Any, columns: Any) -> Fields:
 def corpus_of(keywords: Mapping[str, Any]) -> SpeechOptions:
     features, channel, bands_first = map(keywords.get, ("features", "channel", "bands_first"))
     text, tokenizer, vocab = map(keywords.get, ("text", "tokenizer", "vocab"))
-    one_of("bands_first", bands_first, (None, True, False))
-    if channel is not None and whole("channel", channel, 0) > 62:
+    check_choice("bands_first", bands_first, (None, True, False))
+    if channel is not None and check_int("channel", channel, 0) > 62:
         raise LoaderError(f"channel={channel} is too large. Channels count from 0 to 62.")
     feature_options = FeatureOptions(
         features_of(features), tuple(as_dict(features)), channel and int(channel), bands_first

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from raydata_loaders.columns.named_files import files_at
-from raydata_loaders.errors import BadData, LoaderError, some
+from raydata_loaders.errors import BadData, LoaderError, first_few
 from raydata_loaders.files.listing import File, Listing, composed, list_files
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
@@ -107,12 +107,12 @@ def _in_folders(
         return only_data(roots, list_tables(roots, (*COLUMNAR, ".json")).ending_in(COLUMNAR))
     if not (found := leaders(recognised(listing, fields, dialect, limits), limits)).names:
         raise LoaderError(
-            f"{roots[0]}: there is no audio, and no manifest that names any, only {some(listing.names, 5)}. "
+            f"{roots[0]}: there is no audio, and no manifest that names any, only {first_few(listing.names, 5)}. "
             "Check the path, and that the clips were copied."
         )
     # Manifests whose names differ only in a number are parts of one.
     if len({re.sub("[0-9]+", "0", name) for name in found.names}) > len(roots):
-        raise LoaderError(f"{roots[0]}: it has several manifests: {some(found.names)}. Name those that you want.")
+        raise LoaderError(f"{roots[0]}: it has several manifests: {first_few(found.names)}. Name those that you want.")
     return found
 
 
@@ -166,7 +166,7 @@ def review(found: AudioInputs, by_folder: bool) -> Iterator[Notice]:
     """What is doubtful about a folder of clips. `by_folder` says that folders name the speakers."""
     base, names = found.listing.base, found.listing.names
     if found.unused:
-        problem = f"it has both clips and lists of utterances ({some(found.unused)}), which give other samples"
+        problem = f"it has both clips and lists of utterances ({first_few(found.unused)}), which give other samples"
         fix = f"Pass the path of the list that you want, or for the clips alone {globs_of(found.listing)}"
         yield Notice("unused_manifests", str(base), problem, fix)
     stems: dict[str, str] = {}

@@ -13,7 +13,7 @@ import numpy as np
 
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.columns.schema import Schema
-from raydata_loaders.errors import BadData, LoaderError, some
+from raydata_loaders.errors import BadData, LoaderError, first_few
 from raydata_loaders.files.listing import File, Listing, list_files
 from raydata_loaders.files.location import is_uri, resolve
 from raydata_loaders.formats import tars
@@ -91,13 +91,13 @@ class AudioKind(Kind):
         reader = _reader(loader)
         if "len_crop" not in guess.given and "max_frames" not in guess.given:
             whole = reader.meta.has_text and guess.given.get("text") is not False
-            guess.keywords["len_crop"] = None if whole else _crop(reader.catalog.light("frames"))
+            guess.keywords["len_crop"] = None if whole else _crop(reader.catalog.index_column("frames"))
 
     def add_facts(self, found: dict[str, Any], guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:
         reader = _reader(loader)
         catalog, features = reader.catalog, reader.features
-        frames = catalog.light("frames")
-        heard = np.flatnonzero(catalog.light("rate"))
+        frames = catalog.index_column("frames")
+        heard = np.flatnonzero(catalog.index_column("rate"))
         forms = sounds.forms_of(catalog, heard[:: 1 + len(heard) // _OPENED])
         found["sound"] = {
             "hours": float(frames.sum() * features.hop / features.sample_rate / 3600),
@@ -111,7 +111,7 @@ class AudioKind(Kind):
         }
         if reader.meta.has_text:
             found["sound"]["transcripts"] = {
-                "tokens": int(catalog.light("text/length").sum()),
+                "tokens": int(catalog.index_column("text/length").sum()),
                 "vocabulary": loader.vocab and len(loader.vocab),
                 "first": reader.locate(0)["text"],
             }
@@ -122,8 +122,8 @@ class AudioKind(Kind):
         time = f"{hours:,.1f} hours" if hours >= 1 else f"{hours:.2g} hours ({hours * 60:.2g} minutes)"
         lines = [f"  sound      {time}, at {sound['frames_a_second']:.4g} frames a second"]
         if sound["opened"]:
-            rates = some([f"{rate:,} Hz ({count})" for rate, count in sound["sample_rates"].items()])
-            channels = some([f"{number} ({count})" for number, count in sound["channels"].items()])
+            rates = first_few([f"{rate:,} Hz ({count})" for rate, count in sound["sample_rates"].items()])
+            channels = first_few([f"{number} ({count})" for number, count in sound["channels"].items()])
             lines += [f"  rates      {rates}, among {sound['opened']} that were opened", f"  channels   {channels}"]
         said = "none"
         if texts := sound["transcripts"]:
@@ -178,7 +178,7 @@ def _fuller(guess: Guess) -> tuple[Guess, str] | None:
         name = min(found, key=lambda name: [word not in name.lower() for word in _LIKELIEST])
         folder, *query = guess.path.partition("?") if is_uri(guess.path) else [guess.path]
         path = f"{folder.rstrip('/')}/{name}{''.join(query)}"
-        others = f" It also has {some([other for other in found if other != name])}." * (len(found) > 1)
+        others = f" It also has {first_few([other for other in found if other != name])}." * (len(found) > 1)
         note = f"This is what {base / name} lists, not all that the folder holds.{others}"
         return dataclasses.replace(guess, path=path, listing=list_files([base / name], None)), note
     texts = {stem for stem, ending in map(posixpath.splitext, names) if ending in (".txt", ".lab")}

@@ -33,7 +33,7 @@ from raydata_loaders.kinds.audio.formats.fields import Fields, Reach, TimeSpan
 from raydata_loaders.kinds.audio.formats.manifests import SpeechManifest, is_kaldi
 from raydata_loaders.kinds.audio.renderer import Rendered, Renderer
 from raydata_loaders.kinds.audio.row_options import RowOptions
-from raydata_loaders.kinds.audio.scan import LIGHT, light_columns
+from raydata_loaders.kinds.audio.scan import INDEX_COLUMNS, light_columns
 from raydata_loaders.kinds.audio.speaker_folders import NAME_THEM
 from raydata_loaders.kinds.audio.speakers import Speakers, has_numbered_speakers
 from raydata_loaders.kinds.audio.utterances import AudioMeta
@@ -152,15 +152,15 @@ class AudioReader(Reader):
 
     def groups(self, by: str, ids: np.ndarray) -> np.ndarray:
         if by == "clip":
-            return self.catalog.light("clip_name", ids)
+            return self.catalog.index_column("clip_name", ids)
         return self._speakers.numbers(self.catalog, ids) if by == "speaker" else super().groups(by, ids)
 
     def keys(self, ids: np.ndarray) -> np.ndarray | None:
-        return self.catalog.light("name", ids).view(np.uint64) if self._listed else None
+        return self.catalog.index_column("name", ids).view(np.uint64) if self._listed else None
 
     def names(self, by: str | None, ids: np.ndarray) -> np.ndarray:
         if self._listed and by == "clip":
-            return self.catalog.light("clip_name", ids).view(np.uint64)
+            return self.catalog.index_column("clip_name", ids).view(np.uint64)
         return super().names(by, ids)
 
     def place(self, sample: int, row: int) -> dict[str, Any]:
@@ -168,19 +168,19 @@ class AudioReader(Reader):
             return {}
         catalog, ids, found = self.catalog, np.array([sample]), dict[str, Any]()
         fetched = Gatherer(catalog, stage=False).fetch(ids, ["clip", *["transcript"] * self.meta.has_text])
-        if row := int(catalog.light("row", ids)[0]):
+        if row := int(catalog.index_column("row", ids)[0]):
             unit = place_in(catalog.index.name(int(catalog.index.find(ids)[0][0])), self.meta.by_line)
             found = {unit: row, "clip": fetched.strings("clip")[0]}
         if catalog.bulk and "clips" in catalog.bulk.index.arrays:
-            found["clip"] = catalog.bulk.shown(int(catalog.light("bulk", ids)[0]))
-        span = TimeSpan(*(catalog.light(name, ids)[0].item() for name in TimeSpan._fields))
+            found["clip"] = catalog.bulk.shown(int(catalog.index_column("bulk", ids)[0]))
+        span = TimeSpan(*(catalog.index_column(name, ids)[0].item() for name in TimeSpan._fields))
         if span.reach >= Reach.FOR:
             found |= {"offset": span.start} | ({} if math.isnan(span.seconds) else {"duration": round(span.seconds, 6)})
         return found | ({"text": fetched.strings("transcript")[0]} if self.meta.has_text else {})
 
     def lengths(self, ids: np.ndarray | None, key: str | None = None) -> np.ndarray:
         """The most frames that a whole utterance's row can have."""
-        most = self._renderer.most_frames(self.catalog.light("frames", ids), min(self._shaping.speed, default=1))
+        most = self._renderer.most_frames(self.catalog.index_column("frames", ids), min(self._shaping.speed, default=1))
         return np.full_like(most, self._renderer.width) if self._renderer.width else most
 
     def length_options(self) -> Any:
@@ -188,11 +188,11 @@ class AudioReader(Reader):
 
     def _seconds(self, ids: np.ndarray) -> np.ndarray:
         """Exact where the index has a clip's samples or a span's times, and else to within a frame."""
-        frames, samples, rates = (self.catalog.light(name, ids) for name in ("frames", "samples", "rate"))
+        frames, samples, rates = (self.catalog.index_column(name, ids) for name in ("frames", "samples", "rate"))
         features = self.features
         stated = [samples / np.maximum(rates, 1)]
         if self._listed:
-            start, stop, reach = (self.catalog.light(name, ids) for name in TimeSpan._fields)
+            start, stop, reach = (self.catalog.index_column(name, ids) for name in TimeSpan._fields)
             stated[:0] = [stated[0] - start, stop - start * (reach >= Reach.UNTIL)]
         seconds = frames * features.hop / features.sample_rate
         for exact in stated:
@@ -212,9 +212,9 @@ class AudioReader(Reader):
         for name in ["clip", *["text"] * self.meta.has_text] if self._listed else ():
             columns[name] = SampleColumn(functools.partial(self._strings, name), stored=True, listed=False)
         if self._text:
-            columns["text_lengths"] = SampleColumn.of_rows(functools.partial(catalog.light, "text/length"))
+            columns["text_lengths"] = SampleColumn.of_rows(functools.partial(catalog.index_column, "text/length"))
         for name in self.meta.columns:
-            values = functools.partial(catalog.light, f"label/{name}")
+            values = functools.partial(catalog.index_column, f"label/{name}")
             columns[_batch_key(name)] = SampleColumn.of_label(values, classes.get(name))
         return columns
 
@@ -240,7 +240,7 @@ class AudioReader(Reader):
     def _notes(self, ids: np.ndarray, rendered: Rendered) -> dict[str, np.ndarray]:
         """The keys that have one value or vector for each row, besides the crop's."""
         speed = {"speed": rendered.speeds.astype(np.float32)} if self._shaping.speed else {}
-        labels = {_batch_key(name): self.catalog.light(f"label/{name}", ids) for name in self.meta.columns}
+        labels = {_batch_key(name): self.catalog.index_column(f"label/{name}", ids) for name in self.meta.columns}
         return self._speakers.columns(self.catalog, ids) | speed | labels
 
     def read(self, request: Request) -> Read:
@@ -257,7 +257,7 @@ class AudioReader(Reader):
         rest = {"start": rendered.starts, "length": rendered.lengths, **self._notes(ids, rendered)}
         out.columns |= {name: Column.of(values) for name, values in rest.items()}
         if self._text:
-            lengths = self.catalog.light("text/length", ids)
+            lengths = self.catalog.index_column("text/length", ids)
             counted = out.real, out.padded  # Only the sound's padding counts.
             fetched.copy("text", *out.add_ragged("text", lengths, request, np.zeros((), np.int32), "int64"))
             out.real, out.padded = counted
@@ -278,7 +278,7 @@ class AudioReader(Reader):
         rows |= {"sample_rate": np.full(len(ids), self.features.sample_rate)} if "audio" in rows else {}
         rows |= {"start": rendered.starts, "length": rendered.lengths} if cropped else {}
         if self._text:
-            rows["text"] = Ragged(fetched.end_to_end("text"), self.catalog.light("text/length", ids), "int64")
+            rows["text"] = Ragged(fetched.end_to_end("text"), self.catalog.index_column("text/length", ids), "int64")
         bad = self._bad(ids, rendered)
         return {**rows, **self._notes(ids, rendered), "valid": ~np.isin(np.arange(len(ids)), list(bad))}, bad
 
@@ -292,9 +292,9 @@ class AudioReader(Reader):
         clip = (lengths, self.features.sample_rate, 0) if kind == AUDIO else READY
         samples = {
             kind: Ragged(narrowed(values) if kind == AUDIO else values, lengths),
-            **light_columns(self.catalog.light("frames", ids), clip),
+            **light_columns(self.catalog.index_column("frames", ids), clip),
             **{name: fetched.whole(name) for name in ragged},
-            **gather.whole(ids, [name for name in self.catalog.about.light if name not in LIGHT]),
+            **gather.whole(ids, [name for name in self.catalog.about.index_columns if name not in INDEX_COLUMNS]),
         }
         if self._listed:
             samples |= {"bulk": Column.of(0 * ones), "speaker": Column.of(self.groups("speaker", ids))}
@@ -318,7 +318,7 @@ class AudioReader(Reader):
     def stamps(self, ids: np.ndarray, gather: Gatherer) -> np.ndarray:
         """Other files decide the numbers of speakers, classes and tokens, and may hold transcripts and spans."""
         catalog = self.catalog
-        columns = [catalog.light(name, ids) for name in catalog.about.light if name != "bulk"]
+        columns = [catalog.index_column(name, ids) for name in catalog.about.index_columns if name != "bulk"]
         columns += self._speakers.columns(catalog, ids).values()
         rows = np.hstack([np.ascontiguousarray(values).reshape(len(ids), -1).view(np.uint8) for values in columns])
         stamps = np.array(list(map(crc32, rows)), np.uint64)
@@ -329,7 +329,7 @@ class AudioReader(Reader):
 
     def dialect(self) -> Dialect | None:
         catalog = self.catalog
-        if catalog.about.prepared or not self._listed or not catalog.light("row", np.zeros(1, np.int64))[0]:
+        if catalog.about.prepared or not self._listed or not catalog.index_column("row", np.zeros(1, np.int64))[0]:
             return None
         file = catalog.input(int(catalog.index.find(np.zeros(1, np.int64))[0][0]))
         if is_kaldi(file.name) or tars.is_tar(file.name):
@@ -344,7 +344,7 @@ class AudioReader(Reader):
         )
 
     def record_numbers(self, ids: np.ndarray) -> np.ndarray | None:
-        return self.catalog.light("row", ids) if self._listed else None
+        return self.catalog.index_column("row", ids) if self._listed else None
 
     def originals(self, ids: np.ndarray, gather: Gatherer, names: Collection[str] | None = None) -> dict[str, pa.Array]:
         found = {"speaker": pa.array(self._speakers.names, pa.string()).take(self.groups("speaker", ids))}
@@ -355,5 +355,5 @@ class AudioReader(Reader):
     def describe(self, ids: np.ndarray) -> Description:
         classes = {"speakers": [self._speakers.names[number] for number in self.groups("speaker", ids)]}
         for name, names in self.catalog.index.tables.get("labels", {}).items():
-            classes[name] = [names[number] for number in self.catalog.light(f"label/{name}", ids)]
-        return Description("frames", self.catalog.light("frames", ids), classes)
+            classes[name] = [names[number] for number in self.catalog.index_column(f"label/{name}", ids)]
+        return Description("frames", self.catalog.index_column("frames", ids), classes)

@@ -26,9 +26,9 @@ from raydata_loaders.options import (
     LoaderKeywords,
     Options,
     ReaderKeywords,
+    check_int,
     shared,
     shared_by_datasets,
-    whole,
 )
 from raydata_loaders.recipes.routes import as_dataset, subset_of
 from raydata_loaders.transforms.features import Given
@@ -91,7 +91,7 @@ def _kept(selection: Selection, shaping: RowOptions) -> Selection:
 
     def within() -> dict[str, np.ndarray]:
         ids = selection.ids()
-        frames = reader.catalog.light("frames", ids)
+        frames = reader.catalog.index_column("frames", ids)
         low, high = (features.frames(round(seconds * features.sample_rate)) for seconds in (least or 0, most or 0))
         kept = np.flatnonzero((frames >= low) & ((frames <= high) | (most is None)))
         if not len(kept):
@@ -107,7 +107,7 @@ def _kept(selection: Selection, shaping: RowOptions) -> Selection:
         chosen = dataclasses.replace(selection, subset=selection.cached("seconds", None, within, portable=True))
 
     def first_overlong() -> dict[str, np.ndarray]:
-        return {"place": np.flatnonzero(reader.overlong(reader.catalog.light("frames", chosen.ids())))[:1]}
+        return {"place": np.flatnonzero(reader.overlong(reader.catalog.index_column("frames", chosen.ids())))[:1]}
 
     if not reader.overlong(np.array([reader.catalog.summary("frames").greatest]))[0]:
         return chosen
@@ -144,7 +144,7 @@ def audio_loader(
     `fields`, `labels`, `channel`, `bands_first`, `names`, `encoding`, `delimiter`, `quoting` and `format` say how to
     read the files: see docs/speech.md. See `Loader` for the shared keywords.
     """
-    chosen = shared(keywords, AudioLoaderKeywords, batch_size=whole("batch_size", batch_size))
+    chosen = shared(keywords, AudioLoaderKeywords, batch_size=check_int("batch_size", batch_size))
     shaping = RowOptions.checked(len_crop, max_frames, Normalize(scale, shift), outputs, keywords, sync_buckets)
     catalog, who = _open(paths, keywords, chosen)
     reader = AudioReader(catalog, who, shaping, keywords.get("text") is not False, Dialect.among(keywords))

@@ -162,7 +162,7 @@ class Renderer(WithoutCaches):
     def _ready(self, request: Request, places: np.ndarray, draws: np.ndarray, out: Rendered, also: Any) -> Fetched:
         catalog, mel = request.gather.catalog, out.outputs["mel"]
         bulk, ids = catalog.payloads(request.ids[places])
-        frames = bulk.light(f"{MEL}/length", ids).astype(np.int64) - self.features.tail
+        frames = bulk.index_column(f"{MEL}/length", ids).astype(np.int64) - self.features.tail
         starts, lengths = np.zeros_like(frames), np.minimum(frames, self.width or frames)
         if self.shaping.len_crop is not None:
             starts, lengths = draw_crops(frames, self.shaping.len_crop, draws[places])
@@ -209,9 +209,9 @@ class Renderer(WithoutCaches):
         speeds = np.ones(len(ids))
         if shaping.speed:
             speeds = np.array(shaping.speed)[(request.draws("speed") * len(shaping.speed)).astype(int)]
-        out = self._blank(request, catalog.light("frames", ids), speeds)
+        out = self._blank(request, catalog.index_column("frames", ids), speeds)
         draws = np.zeros(len(ids)) if shaping.len_crop is None else request.draws("crop")
-        ready, wanted = catalog.light("rate", ids) == 0, np.ones(len(ids), bool)
+        ready, wanted = catalog.index_column("rate", ids) == 0, np.ones(len(ids), bool)
         out.bad |= damaged_rows(catalog, ids)
         wanted[list(out.bad)] = False
         fetched = None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.options import one_of, strings, whole
+from raydata_loaders.options import check_choice, check_int, strings
 from raydata_loaders.transforms.normalize import Normalize
 from raydata_loaders.transforms.spec_augment import SpecAugment
 
@@ -55,7 +55,7 @@ class RowOptions:
             raise LoaderError("max_frames is for whole clips. Pass len_crop=None with it, or drop it.")
         outputs = strings("outputs", outputs)
         for name in outputs or (None,):
-            one_of("outputs", name, ("mel", "audio"))
+            check_choice("outputs", name, ("mel", "audio"))
         speed = tuple(_positive("speed", factor) for factor in _several(speed))
         if not all(0.25 <= factor <= 4 for factor in speed):
             raise LoaderError(f"speed={speed} must have factors from 0.25 to 4, such as (0.9, 1.0, 1.1).")
@@ -69,8 +69,8 @@ class RowOptions:
             raise LoaderError('SpecAugment masks mels. Add "mel" to outputs=.')
         least, most = (_positive(name, given[name]) if given.get(name) is not None else None for name in _SECONDS)
         return cls(
-            None if len_crop is None else whole("len_crop", len_crop),
-            None if max_frames is None else whole("max_frames", max_frames),
+            None if len_crop is None else check_int("len_crop", len_crop),
+            None if max_frames is None else check_int("max_frames", max_frames),
             normalize,
             tuple(name for name in ("mel", "audio") if name in outputs),
             speed,
@@ -78,7 +78,7 @@ class RowOptions:
             masks,
             least,
             most,
-            whole("sync_buckets", sync),
+            check_int("sync_buckets", sync),
         )
 
     @property

@@ -26,7 +26,7 @@ from raydata_loaders.options import Limits
 from raydata_loaders.transforms.features import Features
 from raydata_loaders.transforms.waves import resampled_length
 
-LIGHT = ("frames", *Clip._fields)
+INDEX_COLUMNS = ("frames", *Clip._fields)
 VERSION = 8  # Raise it when the scans of audio alone would give another result for the same files.
 
 _HEADER_BYTES = 1 << 15
@@ -89,7 +89,7 @@ class FeatureOptions:
 
 
 def light_columns(frames: np.ndarray, clip: Sequence[Any]) -> dict[str, Column]:
-    values = zip(LIGHT, (frames, *clip), strict=True)
+    values = zip(INDEX_COLUMNS, (frames, *clip), strict=True)
     return {name: Column.of(np.full(len(frames), value, np.int64)) for name, value in values}
 
 
@@ -166,7 +166,7 @@ class AudioScanner(ClipScanner):
                     "Pick one kind with a glob, such as folder/**/*.wav."
                 )
         draft.meta = {"n_mels": self._feature_options.bands_of(draft, firsts)}
-        draft.light, draft.blobs = LIGHT, bool(sounds)
+        draft.index_columns, draft.blobs = INDEX_COLUMNS, bool(sounds)
         paths = [posixpath.join(draft.listing.base.path, name) for name in names]
         draft.arrays |= text_column("speaker", list(map(speaker_of, paths)))
         draft.tables["nested speakers"] = nested_speakers(speaker_folders(names))

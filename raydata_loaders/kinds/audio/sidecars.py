@@ -64,11 +64,11 @@ class Sidecars:
         """As a chunk of entries has them, and by place what is wrong with a transcript file."""
         numbers = self.of_clip[ids]
         texts, rows, bad = self._texts(clips, np.unique(numbers[numbers >= 0]).tolist()), [], {}
-        lights = zip(*(clips.light(name, ids).tolist() for name in ("frames", *Clip._fields)), strict=True)
-        for at, (file, number, light) in enumerate(
-            zip(clips.index.find(ids)[0].tolist(), numbers.tolist(), lights, strict=True)
+        by_clip = zip(*(clips.index_column(name, ids).tolist() for name in ("frames", *Clip._fields)), strict=True)
+        for at, (file, number, stored) in enumerate(
+            zip(clips.index.find(ids)[0].tolist(), numbers.tolist(), by_clip, strict=True)
         ):
-            name, (frames, samples, rate, run_up) = composed(clips.index.name(file)), light
+            name, (frames, samples, rate, run_up) = composed(clips.index.name(file)), stored
             if isinstance(found := texts.get(number, {}), BadData):
                 bad[at], found = found, {}
             text = found.get("", found.get(posixpath.splitext(posixpath.basename(name))[0]))

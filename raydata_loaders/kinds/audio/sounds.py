@@ -81,7 +81,7 @@ class Sounds:
     cropped: bool
 
     def _light(self, name: str) -> list[int]:
-        return self.gather.catalog.light(name, self.ids).tolist()
+        return self.gather.catalog.index_column(name, self.ids).tolist()
 
     def _decoding(self) -> tuple[Callable[[int, Stretch], Sound | BadData], np.ndarray]:
         """What turns a row's encoded clip into its sound, and for which rows that reads all of the clip."""
@@ -123,7 +123,7 @@ class Sounds:
         self, bulk: Catalog, ids: np.ndarray, also: Mapping[str, None]
     ) -> tuple[Iterator[Sound], Fetched]:
         lengths = zip(
-            bulk.light(f"{AUDIO}/length", ids).tolist(), self._light("rate"), self.played.tolist(), strict=True
+            bulk.index_column(f"{AUDIO}/length", ids).tolist(), self._light("rate"), self.played.tolist(), strict=True
         )
         routes = [_Route(samples, rate, self.rate, played) for samples, rate, played in lengths]
         cuts = [self.cut(at, route.length) for at, route in enumerate(routes)]
@@ -151,7 +151,7 @@ def forms_of(catalog: Catalog, ids: np.ndarray) -> list[tuple[int, int]]:
     """The sample rate and the number of channels of each of these samples whose clip opens."""
     bulk, _ = catalog.payloads(ids)
     if f"part/{AUDIO}" in bulk.index.arrays or not len(ids):
-        return [(rate, 1) for rate in catalog.light("rate", ids).tolist()]
+        return [(rate, 1) for rate in catalog.index_column("rate", ids).tolist()]
 
     def form(_: int, stretch: Stretch) -> tuple[int, int] | None:
         with contextlib.suppress(BadData):

@@ -14,7 +14,7 @@ import numpy as np
 
 from raydata_loaders.columns.schema import Schema
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import BadData, LoaderError, some
+from raydata_loaders.errors import BadData, LoaderError, first_few
 from raydata_loaders.files.listing import STORE_MARK, File, composed
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.parsers import parsing
@@ -56,8 +56,8 @@ def _embedding_table(
     by_name = {composed(str(name)): value for name, value in embeddings.items()}
     if missing := [name for name in used if name not in by_name]:
         raise LoaderError(
-            f"{where(missing[0])}: speaker_embeddings has nothing for {some(list(map(repr, missing)))}. "
-            f"It has {some(list(map(repr, by_name)))}. Add them, or map paths to these names with speaker=."
+            f"{where(missing[0])}: speaker_embeddings has nothing for {first_few(list(map(repr, missing)))}. "
+            f"It has {first_few(list(map(repr, by_name)))}. Add them, or map paths to these names with speaker=."
         )
     vectors = {}
     for name in used:
@@ -105,8 +105,8 @@ class Speakers(WithoutCaches):
 
     def numbers(self, catalog: Catalog, ids: np.ndarray) -> np.ndarray:
         if self.as_indexed:
-            return catalog.light("speaker", ids)
-        return self.of_unit[ids if "speaker" in catalog.about.light else catalog.index.find(ids)[0]]
+            return catalog.index_column("speaker", ids)
+        return self.of_unit[ids if "speaker" in catalog.about.index_columns else catalog.index.find(ids)[0]]
 
     def columns(self, catalog: Catalog, ids: np.ndarray) -> dict[str, np.ndarray]:
         speaker, embedding = self.numbers(catalog, ids), self._arrays.get("embedding")
@@ -114,7 +114,7 @@ class Speakers(WithoutCaches):
 
 
 def _paths(catalog: Catalog, units: np.ndarray) -> Iterator[str]:
-    if "speaker" not in catalog.about.light:
+    if "speaker" not in catalog.about.index_columns:
         return (catalog.index.name(number) for number in units.tolist())
     parts = (units[at : at + _AT_ONCE] for at in range(0, len(units), _AT_ONCE))
     return (path for part in parts for path in Gatherer(catalog, stage=False).fetch(part, ["clip"]).strings("clip"))
@@ -123,8 +123,8 @@ def _paths(catalog: Catalog, units: np.ndarray) -> Iterator[str]:
 def _named(catalog: Catalog, units: np.ndarray, speaker: Callable[[str], str] | None) -> tuple[list[str], np.ndarray]:
     """Some names, and which of them each unit has."""
     index, seen = catalog.index, dict[str, int]()
-    if speaker is None and "speaker" in catalog.about.light:
-        return index.tables["speakers"], catalog.light("speaker")
+    if speaker is None and "speaker" in catalog.about.index_columns:
+        return index.tables["speakers"], catalog.index_column("speaker")
 
     def name_of(path: str) -> str:
         assert speaker is not None
@@ -158,7 +158,7 @@ def find_speakers(
     catalog: Catalog, speaker: Callable[[str], str] | None, frozen: Sequence[str] | None, embeddings: Any
 ) -> Speakers:
     """What takes a pass over all units is kept, unless it comes from the function `speaker`."""
-    index, by_sample = catalog.index, "speaker" in catalog.about.light
+    index, by_sample = catalog.index, "speaker" in catalog.about.index_columns
 
     @functools.cache
     def survey() -> tuple[np.ndarray, list[str], np.ndarray]:

@@ -33,7 +33,7 @@ from raydata_loaders.kinds.audio.checker import Checked, EntryChecker, hashed
 from raydata_loaders.kinds.audio.decoder import Clip
 from raydata_loaders.kinds.audio.entries import EntriesMeta, EntryChunk, chunks_of
 from raydata_loaders.kinds.audio.formats.fields import Fields, TimeSpan
-from raydata_loaders.kinds.audio.scan import LIGHT, VERSION, AudioScanner, FeatureOptions
+from raydata_loaders.kinds.audio.scan import INDEX_COLUMNS, VERSION, AudioScanner, FeatureOptions
 from raydata_loaders.kinds.audio.sidecars import Sidecars
 from raydata_loaders.kinds.audio.speaker_folders import merged_speakers, nested_speakers
 from raydata_loaders.options import Options
@@ -205,7 +205,7 @@ def _fill(draft: Draft, corpus: SpeechOptions, checker: EntryChecker, options: O
     encoding = digest([draft.tables["vocab"], codebook.classes, codebook.dtypes, option])
     draft.tables["merged folders"] = merged_speakers(whole.folders)
     draft.tables["nested speakers"] = entries.index.tables.get("nested speakers") or nested_speakers(whole.folders)
-    draft.light = [*LIGHT, *_COPIED, "speaker", *(f"label/{name}" for name in codebook.dtypes)]
+    draft.index_columns = [*INDEX_COLUMNS, *_COPIED, "speaker", *(f"label/{name}" for name in codebook.dtypes)]
     others = clips.index.arrays["stats"] if clips else sidecars.listing.stats if sidecars else np.zeros((0, 3))
     sources = digest([hash_files([], others[:, :2]), draft.about.contents if clips else None])
     characters = bool(tokenizing and tokenizing.characters)

@@ -10,7 +10,15 @@ from typing_extensions import Unpack
 from raydata_loaders.files.listing import Paths
 from raydata_loaders.kinds.bytes.reader import ByteReader, ByteRows, ByteScanner
 from raydata_loaders.loader import Loader
-from raydata_loaders.options import LoaderKeywords, Options, ReaderKeywords, shared, shared_by_datasets, strings, whole
+from raydata_loaders.options import (
+    LoaderKeywords,
+    Options,
+    ReaderKeywords,
+    check_int,
+    shared,
+    shared_by_datasets,
+    strings,
+)
 from raydata_loaders.recipes.routes import as_dataset, as_loader
 from raydata_loaders.runtime.opening import scan
 
@@ -21,7 +29,7 @@ _EXTENSIONS = (".py", ".txt")
 
 
 def _reader(paths: Paths, context_size: int, extensions: Any, normalize: bool, options: Options) -> ByteReader:
-    context_size = whole("context_size", context_size, 2)
+    context_size = check_int("context_size", context_size, 2)
     options.limits.check_batch(4 * context_size)
     if extensions is not None:
         extensions = [ending if "." in ending else f".{ending}" for ending in strings("extensions", extensions)]
@@ -43,7 +51,7 @@ def byte_loader(
     target's `position` `[B]` int64. Bytes are float32 byte / 2048 + 0.5, or int64 with `normalize=False`.
     `extensions=None` takes every file. See `Loader` for the shared keywords.
     """
-    chosen = shared(options, batch_size=whole("batch_size", batch_size))
+    chosen = shared(options, batch_size=check_int("batch_size", batch_size))
     return as_loader(_reader(paths, context_size, extensions, normalize, chosen), chosen)
 
 

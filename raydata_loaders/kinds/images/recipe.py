@@ -26,11 +26,11 @@ from raydata_loaders.options import (
     LoaderKeywords,
     Options,
     ReaderKeywords,
-    one_of,
+    check_choice,
+    check_int,
     shared,
     shared_by_datasets,
     strings,
-    whole,
 )
 from raydata_loaders.recipes.routes import as_dataset
 from raydata_loaders.runtime.opening import scan
@@ -67,7 +67,7 @@ def _layout(keywords: ImageKeywords) -> ImageOptions:
         raise LoaderError(f"columns={columns} names the images, or the key {IMAGE!r} that they get. Leave that out.")
     level = keywords.get("class_level")
     return ImageOptions(
-        image, columns, None if level is None else whole("class_level", level, 0), Dialect.among(keywords)
+        image, columns, None if level is None else check_int("class_level", level, 0), Dialect.among(keywords)
     )
 
 
@@ -96,9 +96,9 @@ def _batch_columns(catalog: Catalog, columns: Sequence[str]) -> list[str]:
 
 def _open(paths: Paths, size: int, keywords: ImageKeywords, options: Options) -> tuple[ImageReader, Choice]:
     resize.check_installed()
-    size = whole("size", size)
+    size = check_int("size", size)
     crop = keywords.get("crop", "random")
-    one_of("crop", crop, ("random", "center"))
+    check_choice("crop", crop, ("random", "center"))
     layout = _layout(keywords)
     frozen = listed(keywords.get("labels"), (LABEL, *layout.columns))
     paths = paths if isinstance(paths, str | bytes | os.PathLike) else list(paths)
@@ -129,7 +129,7 @@ def image_loader(paths: Paths, size: int, batch_size: int, **keywords: Unpack[Im
     `class_level` says which level of folders names the classes, from 1, or 0 for none. `image` names a table's column
     of images, and `root` the folder that its paths count from. See `Loader` for the shared keywords.
     """
-    options = shared(keywords, ImageLoaderKeywords, batch_size=whole("batch_size", batch_size))
+    options = shared(keywords, ImageLoaderKeywords, batch_size=check_int("batch_size", batch_size))
     return loader_of(*_open(paths, size, keywords, options), options)
 
 

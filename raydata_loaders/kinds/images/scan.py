@@ -14,7 +14,7 @@ from raydata_loaders.columns.arrow_types import chunk_of
 from raydata_loaders.columns.cells import Chunk
 from raydata_loaders.columns.labels import class_name
 from raydata_loaders.columns.schema import Schema
-from raydata_loaders.errors import BadData, LoaderError, some
+from raydata_loaders.errors import BadData, LoaderError, first_few
 from raydata_loaders.files.listing import File
 from raydata_loaders.formats import tars
 from raydata_loaders.formats.dialect import EXTENSIONS, Dialect, ending_of
@@ -55,7 +55,7 @@ def image_column(header: Sequence[str], given: str | None, columns: Sequence[str
     likely = [name for name in ("image", *_LIKELY_COLUMNS) if name not in columns]
     found = [name for name in likely if find_column(name, header) is not None]
     if len(found) != 1 and "image" not in found:
-        problem = f"it is not clear which of its columns has the images: {some(list(map(repr, header)), 30)}"
+        problem = f"it is not clear which of its columns has the images: {first_few(list(map(repr, header)), 30)}"
         raise NoColumn(problem, "Name it with image=")
     return found[0]
 
@@ -148,7 +148,7 @@ def _class_level(folders: Mapping[int, Sequence[str]], base: str) -> int:
     levels = [sorted({path[at] for path in distinct if at < len(path)}) for at in range(max(map(len, distinct)))]
     differing = [level for level, names in enumerate(levels, 1) if len(names) > 1]
     if len(differing) > 1:
-        choices = ", or ".join(f"class_level={level} for {some(levels[level - 1], 3)}" for level in differing)
+        choices = ", or ".join(f"class_level={level} for {first_few(levels[level - 1], 3)}" for level in differing)
         raise LoaderError(
             f"{base}: its folders differ at several levels, so the classes are not clear. Pass {choices}, or "
             "class_level=0 for no labels."

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.batches.indexed import Indexed
-from raydata_loaders.errors import some
+from raydata_loaders.errors import first_few
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.formats.names import folded
 from raydata_loaders.index.store.manifest import Manifest
@@ -46,14 +46,14 @@ class SentenceKind(Kind):
             pair = [name for name in head.cells if name in (head.text, second)]
             pair.sort(key=lambda name: folded(name) not in first_rows.PROMPT_NAMES)
             notes.append(
-                f"Text is also in {some(list(map(repr, texts)))}, which the line below leaves out. For pairs, pass "
-                f"{flags(**head.names, text=pair)}. For a language model with masked prompts, pass "
-                f"{flags(**head.names, prompt=pair[0], text=pair[1])}."
+                f"Text is also in {first_few(list(map(repr, texts)))}, which the line below leaves out. For pairs, "
+                f"pass {flags(**head.names, text=pair)}. For a language model with masked prompts, "
+                f"pass {flags(**head.names, prompt=pair[0], text=pair[1])}."
             )
         if others := [
             name for name in head.holding("number", "word") if name not in taken and name[-2:].lower() != "id"
         ]:
-            notes.append(f"columns= could add {some(list(map(repr, others)))} as labels.")
+            notes.append(f"columns= could add {first_few(list(map(repr, others)))} as labels.")
         return Advice(head.keywords | ({"columns": labels} if labels else {}), " ".join(notes))
 
     def add_facts(self, found: dict[str, Any], guess: Guess, loader: Loader, batch: Batch, epoch: int) -> None:

@@ -14,7 +14,7 @@ from raydata_loaders.arrays import NO_LABEL, Column, Ragged, bounds, ranges
 from raydata_loaders.columns.keys import keys_of
 from raydata_loaders.columns.schema import KEY, batch_key
 from raydata_loaders.columns.vocab import Vocab, vocab_from
-from raydata_loaders.errors import LoaderError, some
+from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.formats.records import counted_in
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Fetched, Gatherer, ItemRange
@@ -23,7 +23,7 @@ from raydata_loaders.index.protocols import Description, Rows, Storage
 from raydata_loaders.index.reader import BadRows, Read, Reader, Request
 from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.kinds.sentences.chunks import ROW_NUMBER
-from raydata_loaders.options import strings, whole
+from raydata_loaders.options import check_int, strings
 from raydata_loaders.plan.batching import Batching, Budget, ByLength
 from raydata_loaders.plan.sorting import parts
 
@@ -55,19 +55,19 @@ class SentenceOptions:
         rules: list[int | tuple[int, ...]] = []
         for rule in structure or ():
             if np.ndim(rule):
-                rules.append(tuple(sorted({whole("a bound in bucket_structure", bound, 0) for bound in rule})))
+                rules.append(tuple(sorted({check_int("a bound in bucket_structure", bound, 0) for bound in rule})))
             else:
-                rules.append(whole("bucket_structure", rule))
+                rules.append(check_int("bucket_structure", rule))
         if order and max_tokens is not None:
             raise LoaderError("max_tokens picks its own buckets. Drop either it or bucket_order.")
-        if whole("pad", pad, -(1 << 31)) >= 1 << 31:
+        if check_int("pad", pad, -(1 << 31)) >= 1 << 31:
             raise LoaderError(f"pad={pad} does not fit in 32 bits. Pass a smaller number.")
-        max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens)
+        max_tokens = None if max_tokens is None else check_int("max_tokens", max_tokens)
         if isinstance(max_length, Mapping):
-            max_length = {name: whole(f"max_length[{name!r}]", most) for name, most in max_length.items()}
+            max_length = {name: check_int(f"max_length[{name!r}]", most) for name, most in max_length.items()}
         elif max_length is not None:
-            max_length = whole("max_length", max_length)
-        return cls(order, rules, max_tokens, whole("sync_buckets", sync), max_length, int(pad))
+            max_length = check_int("max_length", max_length)
+        return cls(order, rules, max_tokens, check_int("sync_buckets", sync), max_length, int(pad))
 
     def batching(self) -> Batching:
         if self.max_tokens is not None:
@@ -104,7 +104,7 @@ class SentenceReader(Reader):
         for keyword, names in {"bucket_order": shaping.order, "max_length": by_column}.items():
             for name in names:
                 if self._column(name) not in self._text:
-                    raise LoaderError(f"{keyword} names {name!r}, and the text columns are {some(self._text)}.")
+                    raise LoaderError(f"{keyword} names {name!r}, and the text columns are {first_few(self._text)}.")
         self._most = {self._column(name): min(most, (1 << 31) - 1) for name, most in by_column.items()}
         self._cut = {name: self._count_cut(name, most) for name, most in self._most.items()}
         if 0 < shaping.pad < self._meta.vocab_size:
@@ -140,7 +140,7 @@ class SentenceReader(Reader):
         count = self.catalog.about.counts.get("tokens", 0)
         for name, spans in self._emptied.items():
             starts, stops = np.array(spans).T
-            count -= int((stops - starts) @ self.catalog.light(f"{name}/length", starts))
+            count -= int((stops - starts) @ self.catalog.index_column(f"{name}/length", starts))
         return count
 
     def options(self) -> dict[str, Any]:
@@ -191,16 +191,16 @@ class SentenceReader(Reader):
     def place(self, sample: int, row: int) -> dict[str, int]:
         ids = np.array([sample])
         name = self.catalog.index.name(int(self.catalog.index.find(ids)[0][0]))
-        return {counted_in(name): int(self.catalog.light(ROW_NUMBER, ids)[0])}
+        return {counted_in(name): int(self.catalog.index_column(ROW_NUMBER, ids)[0])}
 
     def settings(self) -> Any:
         return [self._own_options(_CLOSED), self._closing, self.id_tables()]
 
     def record_numbers(self, ids: np.ndarray) -> np.ndarray:
-        return self.catalog.light(ROW_NUMBER, ids)
+        return self.catalog.index_column(ROW_NUMBER, ids)
 
     def _lengths(self, name: str, ids: np.ndarray | None) -> np.ndarray:
-        lengths = self.catalog.light(f"{name}/length", ids)
+        lengths = self.catalog.index_column(f"{name}/length", ids)
         if name in self._emptied:
             edges_passed = np.ravel(self._emptied[name]).searchsorted(
                 np.arange(len(lengths)) if ids is None else ids, side="right"
@@ -223,11 +223,11 @@ class SentenceReader(Reader):
             lengths = functools.partial(self._lengths, name)
             columns[f"{key}_lengths"] = SampleColumn(lengths, lengths, listed=len(self._keys) > 1)
         for name in self._meta.labels:
-            columns[name] = SampleColumn.of_label(functools.partial(self.catalog.light, name), classes.get(name))
+            columns[name] = SampleColumn.of_label(functools.partial(self.catalog.index_column, name), classes.get(name))
         return columns
 
     def _labels(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: self.catalog.light(name, ids) for name in self._meta.labels}
+        return {name: self.catalog.index_column(name, ids) for name in self._meta.labels}
 
     def _fetch(self, ids: np.ndarray, gather: Gatherer) -> tuple[Fetched, dict[str, np.ndarray]]:
         lengths = {name: self._lengths(name, ids) for name in self._text}
@@ -238,7 +238,7 @@ class SentenceReader(Reader):
         if name in self._most and name in self._closing:
             most = self._most[name]
             closing = self._closing[name][-most:]
-            ends = starts[self.catalog.light(f"{name}/length", ids) > most] + most
+            ends = starts[self.catalog.index_column(f"{name}/length", ids) > most] + most
             tokens[ends[:, None] + np.arange(-len(closing), 0)] = closing
 
     def read(self, request: Request) -> Read:
@@ -260,7 +260,7 @@ class SentenceReader(Reader):
         return Storage(self.catalog.index.arrays["sizes"], self.catalog.index.tables, self._meta.encoding)
 
     def samples(self, ids: np.ndarray, gather: Gatherer) -> tuple[Samples, BadRows]:
-        keys = [KEY] if KEY in self.catalog.about.light else []
+        keys = [KEY] if KEY in self.catalog.about.index_columns else []
         return gather.whole(ids, (ROW_NUMBER, *self._text, *self._meta.labels, *keys)), {}
 
     def rows(self, request: Request) -> tuple[Rows, BadRows]:
@@ -277,7 +277,9 @@ class SentenceReader(Reader):
 
     def describe(self, ids: np.ndarray) -> Description:
         labels = self.catalog.index.tables["labels"].items()
-        classes = {name: [names[at] for at in self.catalog.light(batch_key(name), ids)] for name, names in labels}
+        classes = {
+            name: [names[at] for at in self.catalog.index_column(batch_key(name), ids)] for name, names in labels
+        }
         return Description("tokens", self.lengths(ids), classes)
 
     def preview(self, batch: Mapping[str, Any], row: int) -> str:

@@ -28,11 +28,11 @@ from raydata_loaders.options import (
     LoaderKeywords,
     Options,
     ReaderKeywords,
-    one_of,
+    check_choice,
+    check_int,
     shared,
     shared_by_datasets,
     strings,
-    whole,
 )
 from raydata_loaders.recipes.routes import as_dataset, as_loader
 from raydata_loaders.runtime.opening import scan
@@ -107,7 +107,7 @@ def _corpus(paths: Any, keywords: Mapping[str, Any]) -> Corpus:
     vocab = keywords.get("vocab")
     lists_as_text = keywords.get("lists_as_text", False)
     truncation = keywords.get("truncation", False)
-    one_of("lists_as_text", lists_as_text, (True, False))
+    check_choice("lists_as_text", lists_as_text, (True, False))
     text = strings("text", keywords.get("text", "text"))
     columns = strings("columns", keywords.get("columns", ()))
     target = keywords.get("target")
@@ -179,7 +179,7 @@ def sentence_loader(
     For an encoder and a decoder, `target` names the decoder's column. A batch then has `input_ids`, which begin with
     `prefix`, their `attention_mask`, and `labels`, which are padded with -100. See `Loader` for the shared keywords.
     """
-    chosen = shared(keywords, SentenceLoaderKeywords, batch_size=whole("batch_size", batch_size))
+    chosen = shared(keywords, SentenceLoaderKeywords, batch_size=check_int("batch_size", batch_size))
     shaping = SentenceOptions.checked(
         bucket_order, bucket_structure, max_tokens, sync_buckets, keywords.get("max_length"), pad
     )

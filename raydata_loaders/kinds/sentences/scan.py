@@ -202,7 +202,7 @@ class SentenceScanner(Scanner):
         codebook = Codebook.build(draft, tokenizing if words else None, corpus.labels, examples, tally)
         filled = second_pass(draft, run, functools.partial(_encode, corpus.text, empty), codebook, shares)
         codebook.finish(draft)
-        draft.light = [ROW_NUMBER, *map(batch_key, corpus.columns)]
+        draft.index_columns = [ROW_NUMBER, *map(batch_key, corpus.columns)]
         closing = {name: (codebook.tokenizing or corpus.tokenizing_of(name)).closing for name in empty}
         draft.meta = {
             "text": [batch_key(name) for name in corpus.text],

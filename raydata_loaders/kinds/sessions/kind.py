@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_loaders.errors import BadData, LoaderError, Skipped, some
+from raydata_loaders.errors import BadData, LoaderError, Skipped, first_few
 from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.kinds import drawing
 from raydata_loaders.kinds.drawing import Batch
@@ -65,7 +65,7 @@ class SessionKind(Kind):
 
     def detail_lines(self, found: Mapping[str, Any]) -> list[str]:
         shapes = [f"{name} {shape}" for name, shape in found["sessions"].items()]
-        return ["", "Sessions [trials, time, neurons]:", "  " + some(shapes, 20)]
+        return ["", "Sessions [trials, time, neurons]:", "  " + first_few(shapes, 20)]
 
     def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
         drawing.series(figure, loader, batch, "Greys", xlabel="time", ylabel="neuron")
@@ -93,7 +93,7 @@ def nwb_advice(file: File, given: Mapping[str, Any]) -> Advice:
     if not series or "bin_seconds" in given:
         fix = "Add a table of trials, as pynwb's add_trial does" if lacking != "units" else "Name an array with key="
         raise BadData(f"it has no {lacking}" + ("" if series else ", and no time series of several channels"), fix)
-    listed = some([f"{name} {list(shape)}" for name, shape in series.items()])
+    listed = first_few([f"{name} {list(shape)}" for name, shape in series.items()])
     keywords = {"key": max(series, key=lambda name: math.prod(series[name])), "axes": ("time", "neuron")}
     return Advice(keywords, f"It has no {lacking}. key= picks one of its time series: {listed}.")
 
@@ -104,6 +104,6 @@ def _for_spikes(nwb: Nwb, tables: Mapping[str, int], given: Mapping[str, Any]) -
     values = len(seconds) * seconds[np.isfinite(seconds)].max(initial=0) * (len(nwb.unit_edges()) - 1)
     width = next((width for width in _BIN_SECONDS if 4 * values / width <= _SESSION_BYTES), _BIN_SECONDS[-1])
     keywords = {"bin_seconds": width} | ({} if table == "trials" else {"trials": table})
-    listed = some([f"{name} ({rows:,} rows)" for name, rows in tables.items()])
+    listed = first_few([f"{name} ({rows:,} rows)" for name, rows in tables.items()])
     note = f"Spikes are counted in bins of bin_seconds=. trials= picks one of its tables of intervals: {listed}."
     return Advice({name: value for name, value in keywords.items() if name not in given}, note)

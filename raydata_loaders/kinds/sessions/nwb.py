@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.arrays import bounds
-from raydata_loaders.errors import BadData, need, some
+from raydata_loaders.errors import BadData, first_few, need
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.parsers import parsing
 from raydata_loaders.files.streams import open_binary
@@ -75,7 +75,7 @@ class Nwb:
         """Seconds, as floats of the precision that they are stored in."""
         if table not in (tables := self.tables()):
             if others := [name for name in tables if name != INVALID]:
-                raise BadData(f"it has no table {table!r}, only {some(others)}", "Pick one with trials=")
+                raise BadData(f"it has no table {table!r}, only {first_few(others)}", "Pick one with trials=")
             raise BadData("it has no table of trials or other intervals", "Add one, as pynwb's add_trial does")
         group = self._file["intervals"][table]
         usable = [
@@ -86,7 +86,7 @@ class Nwb:
         ]
         if column not in usable:
             raise BadData(
-                f"its table {table} has no column {column!r} with one number a row, only {some(usable, 30)}",
+                f"its table {table} has no column {column!r} with one number a row, only {first_few(usable, 30)}",
                 "Pick one with align=",
             )
         return _floats(group[column][:])

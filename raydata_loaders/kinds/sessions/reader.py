@@ -64,7 +64,7 @@ class SessionReader(Reader):
         return [key for key in self._keys if f"sample/{key}/length" in self.catalog.index.arrays]
 
     def _lengths(self, key: str, ids: np.ndarray | None) -> np.ndarray:
-        return self.catalog.light(f"{key}/length", ids).astype(np.int64)
+        return self.catalog.index_column(f"{key}/length", ids).astype(np.int64)
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_loaders.arrays import Coding, Column, Ragged, bounds
-from raydata_loaders.errors import BadData, LoaderError, some
+from raydata_loaders.errors import BadData, LoaderError, first_few
 from raydata_loaders.files.listing import File
 from raydata_loaders.index.linked import stats_now
 from raydata_loaders.index.parts import FileRef, Span, Stored
@@ -21,7 +21,7 @@ from raydata_loaders.kinds.sessions import array_files, hdf5_storage
 from raydata_loaders.kinds.sessions.nwb import open_nwb
 from raydata_loaders.kinds.sessions.spikes import Binning, SpikeTrials
 from raydata_loaders.kinds.sessions.trials import AXES, Axes, Trials, choose, trials_of
-from raydata_loaders.options import one_of, strings
+from raydata_loaders.options import check_choice, strings
 
 ADJUSTED = "adjusted"  # The key of an index's tables that says if any session is.
 
@@ -77,16 +77,16 @@ class SessionScanner(Scanner):
         binning: Binning | None,
         as_stored: bool,
     ) -> None:
-        one_of("as_stored", as_stored, (False, True))
+        check_choice("as_stored", as_stored, (False, True))
         self._as_stored = as_stored
         self._key = key if key is None or isinstance(key, str) else list(strings("key", key))
         self._axes, self._names, self._binning = list(axes), names, binning
         self.extensions = (".nwb",) if binning else array_files.EXTENSIONS
         named = [axis for axis in self._axes if axis is not None]
         if not named or len(set(named)) < len(named) or not set(named) <= set(AXES):
-            raise LoaderError(f"axes={axes!r} is wrong. Name each stored axis once, with {some(AXES)} or None.")
+            raise LoaderError(f"axes={axes!r} is wrong. Name each stored axis once, with {first_few(AXES)} or None.")
         if isinstance(self._key, list) and (not self._key or len({*self._key, *_RESERVED}) < len(self._key) + 4):
-            raise LoaderError(f"key={key!r} is wrong. List each key once, and none called {some(_RESERVED)}.")
+            raise LoaderError(f"key={key!r} is wrong. List each key once, and none called {first_few(_RESERVED)}.")
         if binning and (key is not None or tuple(axes) != AXES or names is not None):
             raise LoaderError(
                 "bin_seconds= counts the spike times of NWB files, so it goes with neither key=, axes= nor arrays in "

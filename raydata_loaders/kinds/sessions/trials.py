@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from raydata_loaders.errors import BadData, some
+from raydata_loaders.errors import BadData, first_few
 from raydata_loaders.kinds.sessions.array_files import Array, Hdf5Arrays, stacked
 
 AXES = ("trial", "time", "neuron")
@@ -30,7 +30,7 @@ class Trials(abc.ABC):
 
 
 def _listed(arrays: Mapping[str, Array]) -> str:
-    return some([f"{name or 'an array'} {list(array.shape)}" for name, array in arrays.items()], 30) or "no array"
+    return first_few([f"{name or 'an array'} {list(array.shape)}" for name, array in arrays.items()], 30) or "no array"
 
 
 def _named(arrays: Mapping[str, Array], key: str) -> Array:

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from raydata_loaders.files.listing import Paths
 from raydata_loaders.kinds.tables.chess import ChessReader, ChessScanner
 from raydata_loaders.loader import Loader
-from raydata_loaders.options import LoaderKeywords, ReaderKeywords, shared, shared_by_datasets, whole
+from raydata_loaders.options import LoaderKeywords, ReaderKeywords, check_int, shared, shared_by_datasets
 from raydata_loaders.recipes.routes import as_dataset, as_loader
 from raydata_loaders.runtime.opening import scan
 
@@ -22,7 +22,7 @@ def chess_loader(paths: Paths, batch_size: int, **options: Unpack[LoaderKeywords
 
     A batch has the shards' own keys, shapes and dtypes. See `Loader` for the shared keywords.
     """
-    chosen = shared(options, batch_size=whole("batch_size", batch_size))
+    chosen = shared(options, batch_size=check_int("batch_size", batch_size))
     return as_loader(ChessReader(scan(ChessScanner(), paths, chosen)), chosen)
 
 

@@ -15,7 +15,7 @@ from raydata_loaders.columns.cells import Cells, to_arrow
 from raydata_loaders.columns.numerals import is_number, spelling
 from raydata_loaders.columns.schema import ARRAY, BYTES, NUMBER, ROW, TEXT, Field, Schema, dense
 from raydata_loaders.digests import digest
-from raydata_loaders.errors import BadData, LoaderError, some
+from raydata_loaders.errors import BadData, LoaderError, first_few
 from raydata_loaders.formats.names import find_column
 from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.catalog import Catalog
@@ -79,7 +79,7 @@ def _named(name: str, schema: Schema) -> list[Field]:
     inner = [field for field in everything(schema).fields if field.name.startswith(f"{name}.")]
     if at is None and not inner:
         raise LoaderError(
-            f"The table has no column {name!r} of numbers or text, only {some(list(map(repr, names)), 30)}."
+            f"The table has no column {name!r} of numbers or text, only {first_few(list(map(repr, names)), 30)}."
         )
     fields = inner if at is None else [next(field for field in schema.fields if field.name == names[at])]
     if fields[0].kind not in (NUMBER, ARRAY, TEXT, BYTES):
@@ -106,8 +106,8 @@ def _counted(field: Field, catalog: Catalog, run: Runner) -> list[str]:
     words = [name for name in classes if not is_number(name)]
     if field.spellings and 0 < 2 * len(words) < len(classes):
         raise LoaderError(
-            f"The column {field.name!r} has numbers, and among them {some(list(map(repr, words)), 3)}. Leave missing "
-            f"values empty or, if these are classes, list them with labels={{{field.name!r}: [...]}}."
+            f"The column {field.name!r} has numbers, and among them {first_few(list(map(repr, words)), 3)}. Leave "
+            f"missing values empty or, if these are classes, list them with labels={{{field.name!r}: [...]}}."
         )
     return classes
 
@@ -135,7 +135,7 @@ def choose(
         fields = [field for field in fields if not null_is_bad(field)]
     if not (fields or strings):
         refuse_doubts(_numbers_among_text(catalog))
-        found = some([repr(field.name) for field in schema.fields if field.kind == TEXT])
+        found = first_few([repr(field.name) for field in schema.fields if field.kind == TEXT])
         raise LoaderError(
             f"{_where(catalog)}: no column holds numbers. To get class ids, name strings in columns=; for text, "
             f"use sentence_loader; for the strings as they are, use read_table(strings=True). "

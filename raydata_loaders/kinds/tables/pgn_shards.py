@@ -24,7 +24,7 @@ from raydata_loaders.files.parsers import refuse_stand_ins
 from raydata_loaders.files.text import Text
 from raydata_loaders.index.scanner import Call
 from raydata_loaders.kinds.tables.pgn import ENDINGS, game_start, game_texts
-from raydata_loaders.options import Limits, shared, whole
+from raydata_loaders.options import Limits, check_int, shared
 from raydata_loaders.runtime.calls import runner
 
 Rows = Mapping[str, np.ndarray]
@@ -130,7 +130,7 @@ def convert_pgn(
         raise LoaderError(f"{out}: it is not empty. Choose a new or empty folder.")
     for name in leftovers:
         (out / name).delete()
-    shard_rows, piece_bytes = whole("shard_rows", shard_rows), whole("piece_bytes", piece_bytes)
+    shard_rows, piece_bytes = check_int("shard_rows", shard_rows), check_int("piece_bytes", piece_bytes)
     work = [(at, share) for at in range(len(listing.names)) for share in shares(listing.file(at), piece_bytes)]
     calls = []
     for _, share in work:

@@ -79,7 +79,7 @@ class TableReader(Reader):
 
     def _lengths(self, field: Field, ids: np.ndarray | None) -> np.ndarray:
         if field.ragged:
-            return self.catalog.light(f"{field.key}/length", ids)
+            return self.catalog.index_column(f"{field.key}/length", ids)
         return np.full(self._schema.rows if ids is None else len(ids), field.longest if field.kind == ARRAY else 1)
 
     def lengths(self, ids: np.ndarray | None, key: str | None = None) -> np.ndarray:
@@ -298,15 +298,17 @@ class TableReader(Reader):
 
     def _stored_names(self) -> list[str]:
         apart = [field.key for field in self._schema.fields if self._record is None or stored_apart(field)]
-        light = [name for name in self.catalog.about.light if f"sample/{name}" in self.catalog.index.arrays]
-        return [*(apart if self._record is None else [NUMBERS, *sorted(apart)]), *light]
+        index_columns = [
+            name for name in self.catalog.about.index_columns if f"sample/{name}" in self.catalog.index.arrays
+        ]
+        return [*(apart if self._record is None else [NUMBERS, *sorted(apart)]), *index_columns]
 
     def samples(self, ids: np.ndarray, gather: Gatherer) -> tuple[Samples, BadRows]:
         return gather.whole(ids, self._stored_names()), damaged_rows(self.catalog, ids)
 
     def storage(self) -> Storage:
-        index, light = self.catalog.index, self.catalog.about.light
-        forms = [index.form(name) for name in self._stored_names() if name not in light]
+        index, index_columns = self.catalog.index, self.catalog.about.index_columns
+        forms = [index.form(name) for name in self._stored_names() if name not in index_columns]
         sizes = np.diff(index.starts) * sum(form.item_bytes for form in forms if not form.ragged)
         for field in filter(lambda field: field.ragged, self._schema.fields):
             sizes += self.catalog.sum_by_file(f"{field.key}/length") * index.form(field.key).item_bytes

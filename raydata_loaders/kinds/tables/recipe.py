@@ -24,11 +24,11 @@ from raydata_loaders.options import (
     LoaderKeywords,
     Options,
     ReaderKeywords,
-    one_of,
+    check_choice,
+    check_int,
     shared,
     shared_by_datasets,
     strings,
-    whole,
 )
 from raydata_loaders.recipes.routes import as_dataset, as_loader
 from raydata_loaders.runtime.calls import runner
@@ -96,8 +96,8 @@ def table_loader(
     `delimiter`, `quoting`, `format` and `stray_cr` say how text files are written. See `Loader` for the shared
     keywords.
     """
-    chosen = shared(keywords, TableLoaderKeywords, batch_size=whole("batch_size", batch_size))
-    max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens)
+    chosen = shared(keywords, TableLoaderKeywords, batch_size=check_int("batch_size", batch_size))
+    max_tokens = None if max_tokens is None else check_int("max_tokens", max_tokens)
     catalog, choice = _open(paths, keywords, chosen)
     return loader_of(TableReader(catalog, choice, max_tokens), choice, chosen)
 
@@ -105,6 +105,6 @@ def table_loader(
 def read_table(paths: Table, *, strings: bool = False, **keywords: Unpack[TableReaderKeywords]) -> Dataset:
     """A Dataset of `id` and the columns of `table_loader`'s batches. `strings=True` adds those that it leaves out."""
     chosen = shared_by_datasets(keywords, TableReaderKeywords)
-    one_of("strings", strings, (True, False))
+    check_choice("strings", strings, (True, False))
     catalog, choice = _open(paths, keywords, chosen, strings)
     return as_dataset(TableRows(catalog, choice, strings, chosen.on_error == "skip"), chosen)

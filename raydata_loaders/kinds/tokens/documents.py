@@ -27,15 +27,15 @@ class Documents:
         """Documents that are not empty, of which the first perhaps `continues` the last."""
         if not len(places):
             return
-        lengths, light = stretches(tokens.lengths, places, continues)
-        samples: dict[str, Column | Ragged] = {**light, TOKENS: Ragged(tokens.values, lengths)}
+        lengths, index_columns = stretches(tokens.lengths, places, continues)
+        samples: dict[str, Column | Ragged] = {**index_columns, TOKENS: Ragged(tokens.values, lengths)}
         if labelled is not None:
             samples[LABELLED] = Ragged(labelled.view(np.uint8), lengths)
         self._out.note_contents(tokens.values)
         self._waiting.append(samples)
         self._waiting_tokens += len(tokens.values)
         self._samples += len(lengths)
-        self._continued += int(light[CONTINUES].values.sum())
+        self._continued += int(index_columns[CONTINUES].values.sum())
         if self._waiting_tokens >= _PART_TOKENS:
             self._write(shared=False)
 

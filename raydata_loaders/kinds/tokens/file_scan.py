@@ -179,16 +179,16 @@ class FileScanner(TokenScanner):
     ) -> Found:
         if len(edges) < 2:
             return Found(0, Seen(0))
-        lengths, light = scan.stretches(np.diff(edges), edges[:-1], continues)
+        lengths, index_columns = scan.stretches(np.diff(edges), edges[:-1], continues)
         if padding is not None:
-            light[CONTINUES].values[padding] = PADDING
+            index_columns[CONTINUES].values[padding] = PADDING
         offsets, total = bounds(lengths), int(edges[-1] - edges[0])
         # Valid ids have the same bytes either way, so signed and unsigned files can share a loader.
         dtype = tokens.dtype.removeprefix("u") if tokens.itemsize > 2 else tokens.dtype
         values = Span(FileRef.of(tokens.file), tokens.offset + int(edges[0]) * tokens.itemsize, dtype, (total,))
         ends = Span(out.save(offsets.tobytes(), ".offsets"), 0, "int64", offsets.shape)
-        out.write(len(lengths), light, {TOKENS: Stored(values, Coding(dtype), True, ends)})
-        return Found(len(lengths), Seen(int(np.count_nonzero(light[CONTINUES].values))))
+        out.write(len(lengths), index_columns, {TOKENS: Stored(values, Coding(dtype), True, ends)})
+        return Found(len(lengths), Seen(int(np.count_nonzero(index_columns[CONTINUES].values))))
 
     def meta(self, draft: Draft, seen: Sequence[tuple[int, Seen]], continued: int) -> TokenMeta:
         tokenizer, eos = self.keywords.tokenizer, self.keywords.eos

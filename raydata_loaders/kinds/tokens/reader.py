@@ -66,11 +66,11 @@ class TokenReader(Reader):
         def where(continues: int) -> Iterator[np.ndarray]:
             for part in parts(total):
                 ids = np.arange(part.start, part.stop)
-                yield ids[catalog.light(CONTINUES, ids) == continues]
+                yield ids[catalog.index_column(CONTINUES, ids) == continues]
 
         later = np.concatenate(list(where(1)))
         stretches = np.union1d(later - 1, later)
-        edges, firsts = bounds(catalog.light(_LENGTH, stretches)), np.flatnonzero(~np.isin(stretches, later))
+        edges, firsts = bounds(catalog.index_column(_LENGTH, stretches)), np.flatnonzero(~np.isin(stretches, later))
         counts = np.diff(firsts, append=len(stretches))
         return {
             "ids": Chunked("int64", (total - self.meta.continued,), lambda: where(0)),
@@ -112,7 +112,7 @@ class TokenReader(Reader):
     def lengths(self, ids: np.ndarray | None, key: str | None = None) -> np.ndarray:
         """Of the documents `ids`, as int64."""
         assert ids is not None
-        lengths, long = self.catalog.light(_LENGTH, ids).astype(np.int64), self._long
+        lengths, long = self.catalog.index_column(_LENGTH, ids).astype(np.int64), self._long
         if long is not None:
             at = np.minimum(long["stretches"].searchsorted(ids), len(long["stretches"]) - 1)
             lengths = np.where(long["stretches"][at] == ids, long["ends"][at] - long["edges"][at], lengths)
@@ -123,7 +123,7 @@ class TokenReader(Reader):
         return {"length": SampleColumn(self.lengths), "input_ids_lengths": lengths}
 
     def _places(self, ids: np.ndarray) -> np.ndarray:
-        arrays, places = self.catalog.index.arrays, self.catalog.light(PLACE, ids)
+        arrays, places = self.catalog.index.arrays, self.catalog.index_column(PLACE, ids)
         if self.catalog.about.prepared:
             return places
         return places + arrays["rows_before"][arrays["piece_starts"].searchsorted(ids, side="right") - 1]
@@ -154,7 +154,7 @@ class TokenReader(Reader):
     def _in_samples(self, ids: np.ndarray, skips: np.ndarray, counts: np.ndarray, to: np.ndarray) -> list[np.ndarray]:
         """The same pieces of documents, as pieces of stored samples."""
         long = self._long
-        if long is None or not (beyond := skips + counts > self.catalog.light(_LENGTH, ids)).any():
+        if long is None or not (beyond := skips + counts > self.catalog.index_column(_LENGTH, ids)).any():
             return [ids, skips, counts, to]
         starts = long["edges"][long["stretches"].searchsorted(ids[beyond])] + skips[beyond]
         cut = overlaps(long["edges"], starts, starts + counts[beyond])

@@ -32,11 +32,11 @@ from raydata_loaders.options import (
     LoaderKeywords,
     Options,
     ReaderKeywords,
-    one_of,
+    check_choice,
+    check_int,
     shared,
     shared_by_datasets,
     strings,
-    whole,
 )
 from raydata_loaders.plan.packing import PACKINGS
 from raydata_loaders.recipes.routes import as_dataset, subset_of
@@ -68,7 +68,7 @@ class TokenReaderKeywords(TokenKeywords, ReaderKeywords):
 
 def _packing(keywords: TokenKeywords) -> str:
     packing = keywords.get("packing", "best_fit")
-    one_of("packing", packing, tuple(PACKINGS))
+    check_choice("packing", packing, tuple(PACKINGS))
     return packing
 
 
@@ -88,8 +88,8 @@ def _keywords(tokenizer: Any, keywords: TokenKeywords) -> Keywords:
     prompt = strings("prompt", keywords.get("prompt") or ())
     messages = keywords.get("messages")
     train_on = keywords.get("train_on", "assistant")
-    one_of("train_on", train_on, TRAIN_ON)
-    one_of("eos_first", keywords.get("eos_first"), (None, True, False))
+    check_choice("train_on", train_on, TRAIN_ON)
+    check_choice("eos_first", keywords.get("eos_first"), (None, True, False))
     for name, column in {"text": text, "messages": messages}.items():
         if not isinstance(column, str) and (column is not None or name == "text"):
             raise TypeError(f"{name} must be the name of one column, not {column!r}")
@@ -172,10 +172,10 @@ def token_loader(
     `names`, `encoding`, `delimiter`, `quoting`, `format` and `stray_cr` say how text files are written. See
     `Loader` for the shared keywords.
     """
-    chosen = shared(keywords, TokenLoaderKeywords, batch_size=whole("batch_size", batch_size))
-    seq_len = whole("seq_len", seq_len, 2)
+    chosen = shared(keywords, TokenLoaderKeywords, batch_size=check_int("batch_size", batch_size))
+    seq_len = check_int("seq_len", seq_len, 2)
     packing = _packing(keywords)
-    one_of("flatten", flatten, (True, False))
+    check_choice("flatten", flatten, (True, False))
     given = _keywords(tokenizer, keywords)
     return Loader(Packed(_documents(paths, given, chosen), seq_len, packing, bool(flatten), chosen))
 
@@ -195,7 +195,7 @@ def read_tokens(
     from raydata_loaders.datasets.packed import packed_dataset  # Ray Data takes a second to import.
 
     chosen = shared_by_datasets(keywords, TokenReaderKeywords)
-    seq_len = None if seq_len is None else whole("seq_len", seq_len, 2)
+    seq_len = None if seq_len is None else check_int("seq_len", seq_len, 2)
     packing = _packing(keywords)
     if seq_len and chosen.include_paths:
         raise LoaderError("A packed row comes from several files. Drop include_paths=, or drop seq_len= for documents.")

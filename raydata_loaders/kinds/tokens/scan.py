@@ -64,13 +64,13 @@ class TokenMeta(NamedTuple):
 
 
 def stretches(lengths: np.ndarray, places: np.ndarray, continues: bool) -> tuple[np.ndarray, dict[str, Column]]:
-    """The lengths and the light columns of the samples for some documents, of which the first perhaps `continues`."""
+    """The lengths and the index columns of the samples for some documents, of which the first perhaps `continues`."""
     counts = -(-lengths // LONGEST)
     before = ranges(np.zeros_like(counts), counts) * LONGEST
     goes_on = before > 0
     goes_on[0] = continues
-    light = {PLACE: Column.of(places.repeat(counts)), CONTINUES: Column.of(goes_on.view(np.uint8))}
-    return np.minimum(lengths.repeat(counts) - before, LONGEST), light
+    index_columns = {PLACE: Column.of(places.repeat(counts)), CONTINUES: Column.of(goes_on.view(np.uint8))}
+    return np.minimum(lengths.repeat(counts) - before, LONGEST), index_columns
 
 
 def outside(ids: np.ndarray, size: int) -> np.ndarray:
@@ -136,7 +136,7 @@ class TokenScanner(Scanner):
     def merge(self, draft: Draft, run: Runner) -> None:
         seen = [(number, Seen(*found.info)) for number, _, found in draft.pieces() if found.samples]
         continued = sum(it.continued for _, it in seen)
-        draft.meta, draft.light = self.meta(draft, seen, continued)._asdict(), [PLACE, CONTINUES]
+        draft.meta, draft.index_columns = self.meta(draft, seen, continued)._asdict(), [PLACE, CONTINUES]
         # Each piece of a table numbers its rows from 1.
         draft.arrays["rows_before"] = np.array([before for _, before, _ in draft.pieces()], np.int64)
         draft.arrays["piece_starts"] = bounds([found.samples for _, _, found in draft.pieces()])

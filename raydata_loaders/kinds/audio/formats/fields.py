@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from raydata_loaders.columns.numerals import spelling
-from raydata_loaders.errors import BadData, some
+from raydata_loaders.errors import BadData, first_few
 from raydata_loaders.formats.names import find_column, folded
 from raydata_loaders.formats.records import quiet
 from raydata_loaders.formats.rows import Notify
@@ -157,7 +157,7 @@ class Picker:
         fields = self.fields
         if missing := [name for name in fields.required if not key(name)]:
             fix = "Name one of those with text=, speaker=, columns= or fields="
-            raise BadData(f"it has no {missing[0]!r}, only {some(list(map(repr, header)), 30)}", fix)
+            raise BadData(f"it has no {missing[0]!r}, only {first_few(list(map(repr, header)), 30)}", fix)
         roles = [(role, key(name)) for role in ROLES for name in reversed(fields.candidates(role)) if key(name)]
         times = {name for role, name in roles if role in _TIMES}
         for first, last in _PAIRS.items() if not fields.named.keys() & {"start", "end"} else ():

@@ -14,7 +14,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from raydata_loaders.errors import BadData, some
+from raydata_loaders.errors import BadData, first_few
 from raydata_loaders.files.listing import File
 from raydata_loaders.files.parsers import parsing
 from raydata_loaders.files.text import Text
@@ -175,8 +175,9 @@ class SpeechManifest:
             records = list(whole.values()) if isinstance(whole, dict) else []
             if all(isinstance(record, dict) for record in records) and self.fields.names_audio(list(*records[:1])):
                 return records
+        names = [repr(name[:40]) for name in self._header]
         raise BadData(
-            f"none of its columns is known to name clips. It has {some([repr(name[:40]) for name in self._header])}",
+            f"none of its columns is known to name clips. It has {first_few(names)}",
             'Name that column with fields={"audio": ...}, and give names= if the file has no header',
         )
 
