@@ -19,7 +19,7 @@ import ray
 
 from benchmarks.measure import isolated, private_megabytes, role
 from benchmarks.workloads import WORKLOADS, files_of
-from raydata_loaders.runtime import pacing
+from raydata_loaders.runtime import pacer
 
 
 def restart(name: str, folder: str, cache: str) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def _cpu_seconds() -> Counter[str]:
 def long_run(folder: str, cache: str, tasks: int, pause: float) -> dict[str, Any]:
     """With one batch to a task, hours' worth of tasks pass in minutes."""
     logs = Path(os.environ.setdefault("RAY_TMPDIR", tempfile.mkdtemp())) / "ray" / "session_latest"
-    pacing.ON_RAY = pacing.Aim(1e-9, 1)
+    pacer.ON_RAY = pacer.Aim(1e-9, 1)
     loader = WORKLOADS["bytes"].loader(folder, cache_dir=cache)
     batches, rows = loader.iter_torch_batches(repeat=True), {}
     for task, _ in enumerate(itertools.islice(batches, tasks), 1):

@@ -20,9 +20,9 @@ from raydata_loaders.kinds.tokens.recipe import read_tokens, token_loader
 from raydata_loaders.loader import Loader
 from raydata_loaders.recipes.connection import connect
 from raydata_loaders.recipes.items import dataset_loader
-from raydata_loaders.recipes.mixing import mix
+from raydata_loaders.recipes.mix import mix
 from raydata_loaders.recipes.prepare import prepare
-from raydata_loaders.runtime.weighting import valid_mean
+from raydata_loaders.runtime.valid_mean import valid_mean
 from raydata_loaders.source import Source
 
 __version__ = "0.2.0"

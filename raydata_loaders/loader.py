@@ -40,8 +40,8 @@ from raydata_loaders.plan.bookmark import Bookmark
 from raydata_loaders.plan.ranks import Position, Schedule, Steps, count_steps
 from raydata_loaders.plan.split import are_counts
 from raydata_loaders.runtime import accelerate, launch, lightning
+from raydata_loaders.runtime.catalogs import scan
 from raydata_loaders.runtime.iteration import Iteration
-from raydata_loaders.runtime.opening import scan
 from raydata_loaders.runtime.stream import Stream
 from raydata_loaders.runtime.tally import Tally
 from raydata_loaders.source import CustomReader, CustomScanner, Source

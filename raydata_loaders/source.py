@@ -257,7 +257,8 @@ class CustomReader(Reader):
         if drawn := [name for name in held if any(one.tobytes() != other.tobytes() for one, other in pairs[name])]:
             raise LoaderError(
                 f"{type(self._source).__name__} draws {first_few(drawn)} at random, and a store would keep one "
-                "draw for all epochs. Return whole samples and draw in map_batches(random=True), or pass freeze_draws=True."
+                "draw for all epochs. Return whole samples and draw in map_batches(random=True), or pass "
+                "freeze_draws=True."
             )
 
     def samples(self, ids: np.ndarray, gather: Gatherer) -> tuple[Samples, BadRows]:

@@ -26,9 +26,9 @@ from raydata_loaders.options import Options
 from raydata_loaders.plan.batches import Plan
 from raydata_loaders.plan.batching import ByFile
 from raydata_loaders.plan.classes import Grouping, Resampling, apportion, capped
+from raydata_loaders.plan.external_sort import parts
 from raydata_loaders.plan.ranks import Position
 from raydata_loaders.plan.shuffle import permute_many
-from raydata_loaders.plan.sorting import parts
 from raydata_loaders.transforms.draws import hashes, key
 
 _CLASSES = "classes"  # in a fingerprint

@@ -13,7 +13,7 @@ import numpy as np
 from raydata_loaders.arrays import Chunked
 from raydata_loaders.batches.selection import Choosable, Opens
 from raydata_loaders.pickling import WithoutCaches
-from raydata_loaders.plan.sorting import Sorted
+from raydata_loaders.plan.external_sort import Sorted
 
 # All samples: a bucket's number and some of its ids at a time.
 Listing = Iterable[tuple[int, np.ndarray]]

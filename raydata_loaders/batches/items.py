@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.arrays import Chunked, bounds
-from raydata_loaders.batches import collating, generators, item_columns
+from raydata_loaders.batches import generators, item_batch, item_columns
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.planned import Planned
 from raydata_loaders.batches.selection import CHUNK
@@ -166,16 +166,18 @@ class ItemBatches(Planned):
 
     def _batch(
         self, ids: np.ndarray, epochs: np.ndarray, seed: Callable[[int], None]
-    ) -> tuple[collating.Batch, BadRows]:
+    ) -> tuple[item_batch.Batch, BadRows]:
         items = list(map(self._item, ids.tolist(), self._seeds("item", epochs, ids), [seed] * len(ids)))
         if bad := {row: item for row, item in enumerate(items) if isinstance(item, Skipped)}:
             other = self._stand_in(items, int(ids[0]), int(epochs[0]), seed)
             items = [other if row in bad else item for row, item in enumerate(items)]
         if self.items.collate_fn is None:
-            batch = collating.collate(items, ids.tolist(), self.items.item_lengths is not None, self.options.pad_values)
+            batch = item_batch.collate(
+                items, ids.tolist(), self.items.item_lengths is not None, self.options.pad_values
+            )
         else:
             seed(self._seeds("collate", epochs[:1], ids[:1])[0])
-            batch = collating.by_function(self.items.collate_fn, items, ids.tolist())
+            batch = item_batch.by_function(self.items.collate_fn, items, ids.tolist())
         self.options.limits.check_batch(sum(values.nbytes for values in batch.arrays.values()))
         for values in batch.arrays.values() if bad else ():
             if values.shape[:1] == ids.shape:
@@ -198,7 +200,7 @@ class ItemBatches(Planned):
         block = self.empty_block(ids, epochs, sizes, valid, bad)
         for batch, rows in zip(batches, map(slice, edges, edges[1:]), strict=True):
             batch.arrays.update(id=ids[rows], valid=valid[rows])
-        block.stacks, block.order = collating.stacks_of(batches)
+        block.stacks, block.order = item_batch.stacks_of(batches)
         block.padding[:] = [(batch.real, batch.padded) for batch in batches]
         return block
 
@@ -218,7 +220,7 @@ class ItemBatches(Planned):
         item = None
         with generators.seeding(self._generators) as seed, contextlib.suppress(LoaderError):
             item = self._item(sample, value, seed)
-        return {**({} if isinstance(item, Skipped) else collating.strings_of(item)), "index": sample}
+        return {**({} if isinstance(item, Skipped) else item_batch.strings_of(item)), "index": sample}
 
     def summary(self, epoch: int, world_size: int) -> dict[str, Any]:
         return {"files": 0, "dropped": self.dropped(epoch, world_size), "counts": {}, "access": "local"}

@@ -25,7 +25,7 @@ from raydata_loaders.batches.members import (
     read_all,
     share_batches,
 )
-from raydata_loaders.batches.merging import merge
+from raydata_loaders.batches.mixed_rows import merge
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.errors import LoaderError, Skipped, first_few
 from raydata_loaders.index.catalog import check_indexes

@@ -19,9 +19,9 @@ from raydata_loaders.index.reader import Read
 from raydata_loaders.kinds.tokens.reader import TokenReader
 from raydata_loaders.notices import Notice
 from raydata_loaders.options import Options
+from raydata_loaders.plan.external_sort import parts
 from raydata_loaders.plan.packing import PACKINGS, TABLES_VERSION, Packing, Pieces
 from raydata_loaders.plan.sketch import FLOATS
-from raydata_loaders.plan.sorting import parts
 
 _ROW_BYTES = 24  # for each token, in three tensors of int64
 _REQUEST_TOKENS = 1 << 19  # From about here on, a request's bytes cost more than its latency.

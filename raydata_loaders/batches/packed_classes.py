@@ -13,8 +13,8 @@ from raydata_loaders.batches.classes import Classes
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.batches.selection import CHUNK
 from raydata_loaders.errors import LoaderError
+from raydata_loaders.plan.external_sort import PART
 from raydata_loaders.plan.packing import Pieces
-from raydata_loaders.plan.sorting import PART
 
 _MOST_CLASSES = 1024
 

@@ -20,7 +20,7 @@ from raydata_loaders.index.narrow_ids import NarrowIds
 from raydata_loaders.index.reader import Reader
 from raydata_loaders.plan.batching import ByFile, InParts, Sorting
 from raydata_loaders.plan.buckets import Buckets, sort_each
-from raydata_loaders.plan.sorting import parts
+from raydata_loaders.plan.external_sort import parts
 
 CHUNK = 1 << 18
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raydata_loaders.arrays import groups
 from raydata_loaders.batches.selection import CHUNK, Choosable, Selection
-from raydata_loaders.choosing.kept import Kept, copy_columns, header_of
+from raydata_loaders.choosing.input_columns import Kept, copy_columns, header_of
 from raydata_loaders.columns.cells import nested_lists, one_array
 from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.formats.names import find_column

@@ -16,7 +16,7 @@ from torch import nn
 
 from raydata_loaders.kinds.recognise import recognise
 from raydata_loaders.loader import Loader
-from raydata_loaders.runtime.weighting import valid_mean
+from raydata_loaders.runtime.valid_mean import valid_mean
 from raydata_loaders.terminal import say
 
 _WORKERS = 2

@@ -7,7 +7,7 @@ import warnings
 
 from raydata_loaders.errors import need
 from raydata_loaders.files.location import resolve
-from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds.figures import Batch
 from raydata_loaders.kinds.kind import Guess
 from raydata_loaders.loader import Loader
 

@@ -16,7 +16,7 @@ from raydata_loaders.batches.packed import Packed
 from raydata_loaders.cli import choice
 from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.index.protocols import Describing, Previewing
-from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds.figures import Batch
 from raydata_loaders.kinds.kind import SAMPLED, Guess, Kind, histogram
 from raydata_loaders.loader import Loader, bookmark_of, maker_of
 from raydata_loaders.options import check_int

@@ -20,7 +20,7 @@ from raydata_loaders.files.listing import STORE_MARK, File, Listing
 from raydata_loaders.files.location import Location, stat_of
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
-from raydata_loaders.index.store import checked
+from raydata_loaders.index.store import checked_shards
 from raydata_loaders.index.store.manifest import Manifest
 from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.index.store.writer import read_shard
@@ -45,7 +45,7 @@ def _nested(columns: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
 
 def plain_table(shard: Location, schema: Schema) -> tuple[pa.Table, Samples]:
     """A shard's rows as any reader of Arrow would expect them, and as they are stored."""
-    samples, record = checked.decode(read_shard(shard)), Record(schema)
+    samples, record = checked_shards.decode(read_shard(shard)), Record(schema)
     fields = [field for field in schema.fields if field.name != ROW]
     columns = {field.name: for_people(field, unpack(samples, record, field)) for field in fields}
     return pa.table(_nested(columns)), samples

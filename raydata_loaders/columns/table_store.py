@@ -22,7 +22,7 @@ from raydata_loaders.columns.schema import KEY, TEXT, Schema, finished, join, jo
 from raydata_loaders.digests import digest
 from raydata_loaders.files.location import Location
 from raydata_loaders.index.scanner import Call, Runner
-from raydata_loaders.index.store import checked
+from raydata_loaders.index.store import checked_shards
 from raydata_loaders.index.store.manifest import Input, Manifest, finished_manifest
 from raydata_loaders.index.store.writer import StoreIndex, Written, parked, read_shard, write_shard
 from raydata_loaders.plan import sketch
@@ -89,7 +89,9 @@ def store_chunk(folder: Location, chunk: Chunk, schema: Schema | None = None, ke
     samples, index_columns = pack(columns, rows, schema), [KEY] if key else []
     if keys is not None:
         samples[KEY] = Column.of(keys)
-    contents = digest([checked.SHARD_VERSION, schema.layout, key, {name: each.checks for name, each in sums.items()}])
+    contents = digest(
+        [checked_shards.SHARD_VERSION, schema.layout, key, {name: each.checks for name, each in sums.items()}]
+    )
     written = write_shard(folder, contents, samples, index_columns, {}, look=True)
     values = {field.name: _few_values(chunk.table[field.name]) for field in schema.fields if field.kind == TEXT}
     own = Schema(rows, tuple(field for field in chunk.schema.fields if field.name in columns))
@@ -97,7 +99,7 @@ def store_chunk(folder: Location, chunk: Chunk, schema: Schema | None = None, ke
 
 
 def stored_chunk(data: pa.Buffer, schema: Schema) -> Chunk:
-    return chunk_from(checked.decode(data), schema)
+    return chunk_from(checked_shards.decode(data), schema)
 
 
 def _store_again(folder: Location, shard: TableShard, schema: Schema, key: str | None) -> TableShard:

@@ -13,21 +13,21 @@ from ray.data.block import BlockMetadata
 
 from raydata_loaders.datasets.executions import DatasetOrigin
 from raydata_loaders.datasets.guards import GuardedSource
-from raydata_loaders.runtime.ray import sending
+from raydata_loaders.runtime.ray import pickles
 
 Makers = Sequence[Callable[[], pa.Table]]
 
 
 @functools.lru_cache(maxsize=4)
 def _unpickled(pickled: bytes) -> Any:
-    return sending.loads(pickled)
+    return pickles.loads(pickled)
 
 
 class PerWorker:
     """A value that each worker unpickles once, so that what it has opened and checked serves its later tasks."""
 
     def __init__(self, value: Any) -> None:
-        self._pickled = sending.dumps(value)
+        self._pickled = pickles.dumps(value)
 
     def get(self) -> Any:
         return _unpickled(self._pickled)

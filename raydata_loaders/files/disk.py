@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from raydata_loaders.errors import StorageError
 from raydata_loaders.files.location import Location
-from raydata_loaders.files.private import make_private, own_temporary_folder
+from raydata_loaders.files.private_folders import make_private, own_temporary_folder
 
 COPY = ".staged"
 PARTIAL = ".download"  # a folder

@@ -19,7 +19,7 @@ from raydata_loaders.index.catalog import Places
 from raydata_loaders.index.index import NO_CHECKSUM, PART, by_file, hash_files, text_column
 from raydata_loaders.index.parts import Checks, FileRef, Part, Span
 from raydata_loaders.index.scanner import Draft
-from raydata_loaders.index.store.checked import CHECKSUMS
+from raydata_loaders.index.store.checked_shards import CHECKSUMS
 from raydata_loaders.notices import merged, refuse_doubts
 
 Columns = dict[str, np.ndarray | Chunked]

@@ -20,7 +20,7 @@ from raydata_loaders.index.assembly import assemble
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.catalog import Catalog, Places
 from raydata_loaders.index.index import About, hash_files
-from raydata_loaders.index.linked import LINKED, are_unchanged, stats_now
+from raydata_loaders.index.linked_files import LINKED, are_unchanged, stats_now
 from raydata_loaders.index.parts import FileRef, Part
 from raydata_loaders.index.scanner import Call, Draft, Found, Piece, Report, Runner, Scanner
 from raydata_loaders.index.tasks import bundle, scan_pieces

@@ -24,7 +24,7 @@ from raydata_loaders.files.disk import staging_folder
 from raydata_loaders.files.listing import CACHE_MARK, File
 from raydata_loaders.files.location import Location, resolve, resolve_output
 from raydata_loaders.files.locks import local_lock
-from raydata_loaders.files.private import close_to_others, make_private
+from raydata_loaders.files.private_folders import close_to_others, make_private
 from raydata_loaders.files.stage import mapped
 from raydata_loaders.index.array_file import Arrays, ArrayWriter, discard, is_paged
 from raydata_loaders.index.parts import FileRef

@@ -23,14 +23,14 @@ from raydata_loaders.index.array_file import Arrays, Summary, discard, is_paged
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.index import About, Index, note
 from raydata_loaders.index.parts import FileRef
-from raydata_loaders.index.store.checked import CHECKSUMS
+from raydata_loaders.index.store.checked_shards import CHECKSUMS
 from raydata_loaders.index.store.plans import stored_arrays
 from raydata_loaders.notices import Notice, merged, refuse_doubts
 from raydata_loaders.options import Limits
 from raydata_loaders.pickling import WithoutCaches
+from raydata_loaders.plan.external_sort import parts
 from raydata_loaders.plan.layout import Layout, layout_of
 from raydata_loaders.plan.sketch import FLOATS
-from raydata_loaders.plan.sorting import parts
 
 
 @dataclass(frozen=True)

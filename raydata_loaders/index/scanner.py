@@ -18,7 +18,7 @@ from raydata_loaders.files.regions import checksums
 from raydata_loaders.formats.records import counted_in
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.index import About
-from raydata_loaders.index.linked import Stats
+from raydata_loaders.index.linked_files import Stats
 from raydata_loaders.index.parts import Checks, FileRef, Part, Span, Stored
 from raydata_loaders.index.store import shards
 from raydata_loaders.notices import Notice

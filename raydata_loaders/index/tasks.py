@@ -15,7 +15,7 @@ from raydata_loaders.files.parsers import refuse_stand_ins
 from raydata_loaders.files.prefetch import held
 from raydata_loaders.files.stage import local_copy
 from raydata_loaders.index.cache import Cache
-from raydata_loaders.index.linked import LINKED, are_unchanged
+from raydata_loaders.index.linked_files import LINKED, are_unchanged
 from raydata_loaders.index.scanner import Found, PartWriter, Piece, Scanner, T, TooManyErrors
 from raydata_loaders.options import Limits
 

@@ -17,8 +17,8 @@ from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.files.location import is_uri, resolve
 from raydata_loaders.files.text import Text
 from raydata_loaders.index.store.manifest import Manifest
-from raydata_loaders.kinds import drawing
-from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds import figures
+from raydata_loaders.kinds.figures import Batch
 from raydata_loaders.loader import Loader, maker_of
 from raydata_loaders.options import Limits
 
@@ -107,7 +107,7 @@ class Kind:
         return []
 
     def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
-        drawing.columns(figure, batch)
+        figures.columns(figure, batch)
 
 
 @dataclass

@@ -11,7 +11,7 @@ import numpy as np
 
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.plan.buckets import Buckets, Divided, by_budget_in_parts, by_structure
-from raydata_loaders.plan.sorting import Columns, Sorted, parts
+from raydata_loaders.plan.external_sort import Columns, Sorted, parts
 from raydata_loaders.transforms.draws import hashes, key
 
 

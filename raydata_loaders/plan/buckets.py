@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_loaders.arrays import bounds
-from raydata_loaders.plan.sorting import Columns, Sorted
+from raydata_loaders.plan.external_sort import Columns, Sorted
 
 _SHORTEST_SHARE = 0.95
 _LENGTH_BITS = 32

@@ -10,7 +10,7 @@ import functools
 import numpy as np
 
 from raydata_loaders.arrays import bounds, groups
-from raydata_loaders.plan.mixing import Interleaving
+from raydata_loaders.plan.interleaving import Interleaving
 from raydata_loaders.plan.shuffle import permute_many
 from raydata_loaders.transforms.draws import hashes, key
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata_loaders.arrays import Chunked, bounds, groups, ranges
+from raydata_loaders.plan.external_sort import Columns, Sorted
 from raydata_loaders.plan.shuffle import permute_many
-from raydata_loaders.plan.sorting import Columns, Sorted
 from raydata_loaders.plan.templates import best_fit
 from raydata_loaders.transforms.draws import hashes, key
 

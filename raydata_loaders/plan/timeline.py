@@ -12,7 +12,7 @@ import numpy as np
 
 from raydata_loaders.arrays import groups
 from raydata_loaders.pickling import WithoutCaches
-from raydata_loaders.plan.mixing import Interleaving
+from raydata_loaders.plan.interleaving import Interleaving
 from raydata_loaders.transforms.draws import key
 
 

@@ -13,7 +13,7 @@ from raydata_loaders.errors import LoaderError
 from raydata_loaders.loader import Loader
 from raydata_loaders.options import LoaderKeywords, check_int, shared
 from raydata_loaders.runtime.engines import on_ray
-from raydata_loaders.runtime.ray.sending import why_unsendable
+from raydata_loaders.runtime.ray.pickles import why_unsendable
 
 
 def _count(dataset: Any) -> int:

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.batches.packed import Packed
-from raydata_loaders.datasets.preparing import Prepared, write_store
+from raydata_loaders.datasets.loader_store import Prepared, write_store
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.location import resolve_output
 from raydata_loaders.index.protocols import Storing
 from raydata_loaders.loader import Loader, maker_of
 from raydata_loaders.options import check_choice, check_int, strings
 from raydata_loaders.results.encoders import ParquetEncoder, StoreEncoder
+from raydata_loaders.results.result_run import write_results
 from raydata_loaders.results.samples import samples_of
-from raydata_loaders.results.writing import write_results
 from raydata_loaders.source import CustomReader
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def prepare(
     elif has_results:
         maker = _maker_of_dataset(loader)
     else:
-        from raydata_loaders.datasets.ingesting import write_table_store
+        from raydata_loaders.datasets.dataset_store import write_table_store
 
         return write_table_store(loader, out, key, bool(shuffle), shard_bytes)
     if not (has_results or maker.maps):

@@ -41,7 +41,7 @@ def subset_of(whole: Selection, subset: Any, batches_of_its_kind: type[Indexed |
 
 def as_dataset(samples: Reader | Selection, options: DatasetOptions) -> Dataset:
     """`subset=` has been applied to a `Selection` already."""
-    from raydata_loaders.datasets.reading import dataset_of  # Ray Data takes a second to import.
+    from raydata_loaders.datasets.sample_dataset import dataset_of  # Ray Data takes a second to import.
 
     selection = samples if isinstance(samples, Selection) else subset_of(Selection(samples), options.subset)
     return dataset_of(selection, replace(options, subset=None))

@@ -21,7 +21,7 @@ from raydata_loaders.batches.planned import Planned
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, first_few
 from raydata_loaders.index.gather import Gatherer
-from raydata_loaders.index.linked import LINKED
+from raydata_loaders.index.linked_files import LINKED
 from raydata_loaders.index.metadata import texts
 from raydata_loaders.index.reader import Reader
 from raydata_loaders.index.store.manifest import is_store, read_manifest

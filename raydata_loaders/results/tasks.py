@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.maker import BlockMaker
-from raydata_loaders.choosing.kept import Kept
+from raydata_loaders.choosing.input_columns import Kept
 from raydata_loaders.columns.codebook import packed_schema
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.results.encoders import Encoder

@@ -299,8 +299,8 @@ class Pool:
         if flight.lone_crashes >= _CRASHES_TO_BLAME:
             raise LoaderError(
                 f"A task keeps failing on {first_few(self._work.files(flight.start, flight.stop))}. Look for a "
-                'crash in a decoder or in your own code, or a lack of memory; engine="inline" runs the task in your process. '
-                f"Ray says: {crash}"
+                'crash in a decoder or in your own code, or a lack of memory; engine="inline" runs the task in your '
+                f"process. Ray says: {crash}"
             ) from crash
         if flight.crashes >= _CRASHES_TO_GIVE_UP:
             raise LoaderError(

@@ -12,7 +12,7 @@ from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.notices import warn
 from raydata_loaders.plan.ranks import Schedule
-from raydata_loaders.runtime import launch, pacing
+from raydata_loaders.runtime import launch, pacer
 from raydata_loaders.runtime.engines import Inline, on_ray, workers_of
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Pool
@@ -46,8 +46,8 @@ class Stream:
         self._forks: int | None = None
         options = maker.batches.options
         self._on_ray = on_ray(options)
-        aim = pacing.WITH_STAGES if maker.stages else pacing.ON_RAY
-        self._pacer = pacing.Pacer(maker, schedule, aim if self._on_ray else pacing.INLINE, maker.batches.datasets)
+        aim = pacer.WITH_STAGES if maker.stages else pacer.ON_RAY
+        self._pacer = pacer.Pacer(maker, schedule, aim if self._on_ray else pacer.INLINE, maker.batches.datasets)
         self._workers = workers_of(maker, schedule.world_size)
         self._task_cpus = (options.ray_remote_args or {}).get("num_cpus")
         self._stage_cpus = max((each.actors.cpus for each in maker.maps if each.actors), default=0)

@@ -14,7 +14,7 @@ import torch
 
 import raydata_loaders as rl
 from raydata_loaders.loader import maker_of
-from raydata_loaders.plan.mixing import Interleaving
+from raydata_loaders.plan.interleaving import Interleaving
 from raydata_loaders.plan.ranks import Steps
 from tests import inputs
 from tests.streams import assert_same, assert_stream, real, run_ranks, same

@@ -11,7 +11,7 @@ import torch
 
 import raydata_loaders as rl
 from raydata_loaders.batches import selection
-from raydata_loaders.plan import sorting
+from raydata_loaders.plan import external_sort
 from raydata_loaders.plan.classes import Grouping, Quotas, Resampling, capped
 from raydata_loaders.plan.shuffle import permute_many
 from raydata_loaders.transforms.draws import hashes
@@ -22,7 +22,7 @@ from tests.streams import assert_same, ids
 
 def test_77_classes_of_very_unequal_sizes_each_get_their_share_and_repeat_nothing_early(monkeypatch):
     largest = 2000
-    monkeypatch.setattr(sorting, "PART", 4096)
+    monkeypatch.setattr(external_sort, "PART", 4096)
     monkeypatch.setattr(selection.Selection.chunks, "__defaults__", (largest // 2,))
     rng = np.random.default_rng(0)
     sizes = np.geomspace(1, largest, 77).astype(int)

@@ -15,10 +15,10 @@ import pytest
 import torch
 
 import raydata_loaders as rl
-from raydata_loaders.batches import arranging
-from raydata_loaders.datasets import preparing
+from raydata_loaders.batches import arrangement
+from raydata_loaders.datasets import loader_store
 from raydata_loaders.index.store import scatter
-from raydata_loaders.plan import sorting
+from raydata_loaders.plan import external_sort
 from tests import documents as docs
 from tests import inputs
 from tests.conftest import ROOT
@@ -131,9 +131,9 @@ def test_a_choice_has_the_samples_of_the_raw_choice_and_resampling_its_stream(ca
 
 
 def test_best_fit_rows_keep_their_documents_also_in_most_of_a_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(arranging, "_CHUNK", 100)
-    monkeypatch.setattr(sorting, "PART", 100)
-    monkeypatch.setattr(arranging, "_INVERTED_AT_ONCE", 400)
+    monkeypatch.setattr(arrangement, "_CHUNK", 100)
+    monkeypatch.setattr(external_sort, "PART", 100)
+    monkeypatch.setattr(arrangement, "_INVERTED_AT_ONCE", 400)
     raw, store = laid_out("best_fit", tmp_path)
     assert samples(store) == samples(raw)
     rows = list(range(0, 400, 9))
@@ -233,7 +233,7 @@ def shards_of(folder):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(preparing, "_LEAST_PIECE_BYTES", 1)
+    monkeypatch.setattr(loader_store, "_LEAST_PIECE_BYTES", 1)
 
 
 @pytest.mark.parametrize(("case", "ways"), [("plain", 256), ("best_fit", 3)])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import raydata_loaders as rl
-from raydata_loaders.plan import sorting
+from raydata_loaders.plan import external_sort
 from raydata_loaders.plan.batching import Budget, ByLength, InParts
 from raydata_loaders.plan.buckets import sort_each
 from raydata_loaders.plan.packing import BestFit
@@ -15,8 +15,8 @@ from raydata_loaders.transforms.draws import hashes, key
 
 @pytest.fixture(params=[1 << 21, 64], ids=["one part", "many parts"])
 def parts(request, monkeypatch):
-    monkeypatch.setattr(sorting, "PART", request.param)
-    monkeypatch.setattr(sorting, "_MARKS_IN_A_PART", 8)
+    monkeypatch.setattr(external_sort, "PART", request.param)
+    monkeypatch.setattr(external_sort, "_MARKS_IN_A_PART", 8)
 
 
 def divide(batching, lengths):
@@ -91,8 +91,8 @@ def test_memory_does_not_follow_the_number_of_samples(monkeypatch):
     def lengths(part, name):
         return (np.arange(part.start, part.stop) * 7919 % 50 + 1).astype(np.int32)
 
-    monkeypatch.setattr(sorting, "PART", 1 << 14)
-    monkeypatch.setattr(sorting, "_MARKS_IN_A_PART", 1 << 7)
+    monkeypatch.setattr(external_sort, "PART", 1 << 14)
+    monkeypatch.setattr(external_sort, "_MARKS_IN_A_PART", 1 << 7)
     samples = InParts(600_000, lengths, lambda part: np.arange(part.start, part.stop), str)
     tracemalloc.start()
     try:

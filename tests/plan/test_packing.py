@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from raydata_loaders.plan import sorting
+from raydata_loaders.plan import external_sort
 from raydata_loaders.plan.packing import BestFit, Concat
 
 
@@ -37,8 +37,8 @@ def rooms_by_hand(lengths, size):
 @pytest.mark.parametrize("trial", range(60))
 def test_best_fit_leaves_the_room_of_best_fit_decreasing_and_cuts_only_long_documents(trial, monkeypatch):
     rng = random.Random(trial)
-    monkeypatch.setattr(sorting, "_MARKS_IN_A_PART", 2)
-    monkeypatch.setattr(sorting, "PART", rng.choice([5, 1000]))
+    monkeypatch.setattr(external_sort, "_MARKS_IN_A_PART", 2)
+    monkeypatch.setattr(external_sort, "PART", rng.choice([5, 1000]))
     size = rng.choice([2, 3, 8, 50, 300])
     longest = rng.choice([2, size // 2 + 1, size, 3 * size])
     lengths = [rng.randint(1, longest) for _ in range(rng.choice([1, 2, 30, 300]))]

@@ -7,7 +7,7 @@ import pytest
 import ray
 
 from raydata_loaders.runtime.pool import StandBy
-from raydata_loaders.runtime.ray import cancelling
+from raydata_loaders.runtime.ray import cancellation
 from raydata_loaders.runtime.ray.handover import LendingWorkers
 from raydata_loaders.runtime.ray.workers import RayWorkers
 
@@ -25,7 +25,7 @@ def test_a_task_whose_result_shows_is_not_cancelled(kind, force, ray_cluster, mo
 
 
 def test_a_task_that_ends_within_the_grace_keeps_its_result(ray_cluster, monkeypatch):
-    monkeypatch.setattr(cancelling, "_GRACE_SECONDS", 60)
+    monkeypatch.setattr(cancellation, "_GRACE_SECONDS", 60)
     with contextlib.closing(RayWorkers(None, {}, 1, 2)) as workers:
         handle = workers.submit(lambda shared: time.sleep(0.2) or 7)
         workers.cancel(handle)

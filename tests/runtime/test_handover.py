@@ -19,8 +19,8 @@ import ray
 import raydata_loaders as rl
 from raydata_loaders import buffers
 from raydata_loaders.files import segments
-from raydata_loaders.runtime import pacing, tensors
-from raydata_loaders.runtime.ray import cancelling, handover
+from raydata_loaders.runtime import pacer, tensors
+from raydata_loaders.runtime.ray import cancellation, handover
 from raydata_loaders.runtime.ray.handover import LendingWorkers
 from tests import processes
 
@@ -34,7 +34,7 @@ on_linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="only Linu
 def loader(tmp_path, monkeypatch):
     """Its blocks have three batches."""
     for aim in ("ON_RAY", "INLINE"):
-        monkeypatch.setattr(pacing, aim, pacing.Aim(60, 4 * BATCH_BYTES))
+        monkeypatch.setattr(pacer, aim, pacer.Aim(60, 4 * BATCH_BYTES))
     monkeypatch.setattr(tensors._Loan, "_open", weakref.WeakSet())  # Other tests may still hold batches.
     np.savez(tmp_path / "rows.npz", x=ROWS)
     return rl.table_loader(tmp_path / "rows.npz", batch_size=64, engine="inline")
@@ -99,7 +99,7 @@ def test_keeping_a_batch_of_every_block_holds_only_a_few_blocks(on_ray):
 
 
 def test_keeping_a_batch_of_every_inline_block_holds_only_a_few_blocks(loader, monkeypatch):
-    monkeypatch.setattr(pacing, "INLINE", pacing.Aim(60, 17 * BATCH_BYTES))
+    monkeypatch.setattr(pacer, "INLINE", pacer.Aim(60, 17 * BATCH_BYTES))
     tracemalloc.start()
     try:
         kept = list(itertools.islice(loader.iter_torch_batches(repeat=True), 0, 1024, 16))
@@ -180,7 +180,7 @@ def test_a_cancelled_task_that_goes_on_writing_spoils_no_later_block(ray_cluster
 
 def test_after_short_tasks_those_in_flight_end_by_themselves(ray_cluster, monkeypatch):
     monkeypatch.setattr(handover, "_SHORT_SECONDS", 60)
-    monkeypatch.setattr(cancelling, "_GRACE_SECONDS", 60)
+    monkeypatch.setattr(cancellation, "_GRACE_SECONDS", 60)
     with contextlib.closing(LendingWorkers(None, {}, 1, 2)) as workers:
         result_of(workers, filling(1))
         handle = workers.submit(lambda shared: time.sleep(0.2))
@@ -191,7 +191,7 @@ def test_after_short_tasks_those_in_flight_end_by_themselves(ray_cluster, monkey
 def test_after_longer_tasks_the_queued_ones_are_cancelled_and_the_running_ones_end(ray_cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(handover, "_SHORT_SECONDS", 0)
     monkeypatch.setattr(handover, "_LONG_SECONDS", 60)
-    monkeypatch.setattr(cancelling, "_GRACE_SECONDS", 60)
+    monkeypatch.setattr(cancellation, "_GRACE_SECONDS", 60)
     go = tmp_path / "go"
 
     def until_told(shared):

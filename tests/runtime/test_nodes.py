@@ -18,7 +18,7 @@ from ray import cloudpickle
 from ray.cluster_utils import Cluster
 
 import raydata_loaders as rl
-from raydata_loaders.runtime import pacing
+from raydata_loaders.runtime import pacer
 from raydata_loaders.runtime.ray import internals
 from raydata_loaders.runtime.ray.workers import RayWorkers
 from tests import inputs, processes, s3
@@ -133,7 +133,7 @@ def test_the_cluster_forgets_a_jobs_keys_when_it_ends(cluster):
 
 
 def test_the_next_block_is_on_the_trainers_node_before_it_is_needed(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(pacing, "ON_RAY", pacing.Aim(0.5, 600_000))
+    monkeypatch.setattr(pacer, "ON_RAY", pacer.Aim(0.5, 600_000))
     loader = rl.byte_loader(
         inputs.byte_files(tmp_path, [4096 * 3000]), 4096, 16, ray_remote_args={"resources": {"data": 0.01}}
     )
@@ -194,7 +194,7 @@ def test_a_cache_that_a_node_cannot_see_is_a_clear_error(cluster, tmp_path):
 
 
 def test_losing_a_node_with_unread_blocks_leaves_the_stream_unchanged(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(pacing, "ON_RAY", pacing.Aim(0.5, 600_000))
+    monkeypatch.setattr(pacer, "ON_RAY", pacer.Aim(0.5, 600_000))
     inline = rl.byte_loader(inputs.byte_files(tmp_path, [4096 * 6000]), 4096, 16, engine="inline")
     batches = iter(tagged(inline.with_options(engine="ray", ray_remote_args={"resources": {"data": 0.01}})))
     seen = list(itertools.islice(batches, 80))
@@ -206,7 +206,7 @@ def test_losing_a_node_with_unread_blocks_leaves_the_stream_unchanged(cluster, t
 
 
 def test_a_stage_waits_for_its_node_with_a_message_and_moves_when_that_is_lost(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(pacing, "ON_RAY", pacing.Aim(0.5, 600_000))
+    monkeypatch.setattr(pacer, "ON_RAY", pacer.Aim(0.5, 600_000))
     inline = rl.byte_loader(inputs.byte_files(tmp_path, [4096 * 3000]), 4096, 16, engine="inline")
     node = {"num_cpus": 1, "resources": {"card": 1}, "object_store_memory": 200 << 20}
     messages, added = [], []

@@ -14,7 +14,7 @@ from raydata_loaders.errors import Outage
 from raydata_loaders.files.outages import Wait
 from raydata_loaders.files.requests import Traffic
 from raydata_loaders.plan.ranks import Position, Schedule
-from raydata_loaders.runtime.pacing import Aim, Pacer
+from raydata_loaders.runtime.pacer import Aim, Pacer
 from raydata_loaders.runtime.pool import Crash, Pool, Room, Stall
 
 pytestmark = pytest.mark.filterwarnings("error")

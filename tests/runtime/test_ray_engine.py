@@ -22,7 +22,7 @@ import raydata_loaders as rl
 from raydata_loaders.batches.maker import BlockMaker
 from raydata_loaders.index.scanner import PartWriter
 from raydata_loaders.kinds.images.scan import FolderScanner
-from raydata_loaders.runtime import pacing, pool
+from raydata_loaders.runtime import pacer, pool
 from raydata_loaders.runtime.need import Need
 from raydata_loaders.runtime.ray import capacity, internals
 from tests import inputs, processes
@@ -44,7 +44,7 @@ def loader(tmp_path):
 
 @pytest.fixture
 def small_tasks(monkeypatch):
-    monkeypatch.setattr(pacing, "ON_RAY", pacing.Aim(0.5, 2000))
+    monkeypatch.setattr(pacer, "ON_RAY", pacer.Aim(0.5, 2000))
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_scan_stream_and_store_are_made_elsewhere_and_equal_the_inline_ones(reci
     else:
         monkeypatch.delattr(PartWriter, "flush")
     monkeypatch.delattr(BlockMaker, "make")
-    monkeypatch.delattr("raydata_loaders.index.store.checked.encode")
+    monkeypatch.delattr("raydata_loaders.index.store.checked_shards.encode")
     on_ray = load(tmp_path / "raw")
     for epoch in expected:
         assert_same(on_ray, epoch)

@@ -398,7 +398,7 @@ def test_a_forked_child_makes_the_class_itself_and_leaves_the_parent_its_pool(ba
 
 
 def test_the_name_of_a_pool_follows_code_and_data(model):
-    from raydata_loaders.runtime.ray.naming import content_hash
+    from raydata_loaders.runtime.ray.pool_name import content_hash
 
     def variants():
         def made(factor):

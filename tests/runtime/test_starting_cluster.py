@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray.cluster_utils import Cluster
 
 import raydata_loaders as rl
-from raydata_loaders.runtime import pacing
+from raydata_loaders.runtime import pacer
 from raydata_loaders.runtime.ray import capacity, metrics
 from tests import inputs, processes
 from tests.streams import assert_same
@@ -60,7 +60,7 @@ def tagged(batch):
 def test_tasks_run_with_the_true_cause_until_a_node_joins_and_its_removal_changes_no_batch(
     cluster, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(pacing, "ON_RAY", pacing.Aim(0.5, 300_000))
+    monkeypatch.setattr(pacer, "ON_RAY", pacer.Aim(0.5, 300_000))
     monkeypatch.setattr(capacity, "_STARVED_SECONDS", 1)
     inline = rl.byte_loader(inputs.byte_files(tmp_path, [4096 * 800]), 4096, 16, engine="inline")
     batches, seen = inline.with_options(engine="ray").map_batches(tagged).iter_torch_batches(repeat=True), []
@@ -96,7 +96,7 @@ def test_each_ranks_metrics_show_at_rays_prometheus_endpoint(cluster, tmp_path, 
             return {"x": np.float64(2 * number)}
 
     monkeypatch.setattr(metrics, "_EVERY_SECONDS", 1e-6)
-    monkeypatch.setattr(pacing, "ON_RAY", pacing.Aim(0.5, 400))
+    monkeypatch.setattr(pacer, "ON_RAY", pacer.Aim(0.5, 400))
     loader = rl.dataset_loader(Doubled(), 4, shuffle=False, on_error="skip")
     batches = loader.iter_torch_batches(rank=1, world_size=2, repeat=True)
     list(itertools.islice(batches, 40))

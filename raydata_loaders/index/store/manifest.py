@@ -16,7 +16,7 @@ from raydata_loaders.errors import LoaderError, Skipped, StorageError
 from raydata_loaders.files.listing import STORE_MARK
 from raydata_loaders.files.location import Location, is_refusal
 from raydata_loaders.index.index import NO_CHECKSUM, by_file, text_column
-from raydata_loaders.index.store.checked import BatchRun, ColumnForm
+from raydata_loaders.index.store.checked_shards import BatchRun, ColumnForm
 from raydata_loaders.notices import Notice
 
 FORMAT = "raydata-loaders store"

@@ -16,7 +16,7 @@ from raydata_loaders.files.stage import mapped
 from raydata_loaders.index.index import About
 from raydata_loaders.index.parts import FileRef
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner, Scanner
-from raydata_loaders.index.store import checked, shards
+from raydata_loaders.index.store import checked_shards, shards
 from raydata_loaders.index.store.manifest import MEND, Manifest, checksum_in, input_columns
 from raydata_loaders.index.store.plans import check_index_files
 from raydata_loaders.index.store.writer import read_shard
@@ -89,7 +89,7 @@ class _StoreScanner(Scanner):
         else:
             for shard in manifest.shards:
                 file = FileRef(shard.file, shard.bytes)
-                found = checked.parts(file, shard.rows, manifest.forms[shard.form], shard.runs)
+                found = checked_shards.parts(file, shard.rows, manifest.forms[shard.form], shard.runs)
                 draft.parts += [(None, part) for part in found]
             damage = [(shard.rows, shard.damaged) for shard in manifest.shards]
         for rows, damaged in damage:
@@ -105,7 +105,7 @@ class _StoreScanner(Scanner):
         if stat and stat.size == edges[-1]:
             data = mapped(File.at(folder, name, stat), checksum_in(name), limits)
             if data is not None:
-                return checked.joined(data, edges)
+                return checked_shards.joined(data, edges)
         raise LoaderError(f"{folder / name}: the store's index is missing or damaged. Run prepare again.")
 
 

@@ -22,7 +22,7 @@ from raydata_loaders.errors import StorageError
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
 from raydata_loaders.index.scanner import Call, Runner
-from raydata_loaders.index.store import checked, shards
+from raydata_loaders.index.store import checked_shards, shards
 from raydata_loaders.index.store.folder import delete_files
 from raydata_loaders.index.store.shards import Samples
 
@@ -58,7 +58,7 @@ def _read(scratch: Location, where: np.void) -> Samples:
     data = location.get(int(where["offset"]), int(where["size"]))
     if crc32(data) != where["checksum"]:
         raise StorageError(f"{location}: this temporary file is damaged. Run prepare again.")
-    return checked.decode(pa.py_buffer(data))
+    return checked_shards.decode(pa.py_buffer(data))
 
 
 def _merged(scratch: Location, slices: np.ndarray) -> tuple[Samples, np.ndarray]:

@@ -16,7 +16,7 @@ from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
 from raydata_loaders.files.spool import Spool
 from raydata_loaders.index.array_file import Arrays, ArrayWriter
-from raydata_loaders.index.store import checked
+from raydata_loaders.index.store import checked_shards
 from raydata_loaders.index.store.folder import SCRATCH
 from raydata_loaders.index.store.manifest import (
     MEND,
@@ -29,7 +29,7 @@ from raydata_loaders.index.store.manifest import (
 )
 from raydata_loaders.index.store.plans import with_plans
 from raydata_loaders.index.store.shards import Samples
-from raydata_loaders.plan.sorting import parts
+from raydata_loaders.plan.external_sort import parts
 
 _PARKED_BYTES = 32 << 10
 _PARKED_AT_ONCE = 32
@@ -43,7 +43,7 @@ class Written(NamedTuple):
     """
 
     shard: Shard
-    forms: tuple[checked.ColumnForm, ...]
+    forms: tuple[checked_shards.ColumnForm, ...]
     packed: bytes | str
     new: bool
 
@@ -53,8 +53,8 @@ class Written(NamedTuple):
 
 
 def _written(name: str, data: pa.Buffer, index_columns: Sequence[str], new: bool) -> Written:
-    found = checked.contents(data, index_columns)
-    index = checked.pack(found.arrays)
+    found = checked_shards.contents(data, index_columns)
+    index = checked_shards.pack(found.arrays)
     shard = Shard(name, found.rows, data.size, runs=found.runs or (), damaged=found.notes["damaged"])
     return Written(shard, tuple(found.forms), index, new)
 
@@ -64,7 +64,7 @@ def shards_by_key(folder: Location) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name in (folder / "shards").files():
         if name.endswith(".arrow"):
-            found.setdefault(checked.key_of(name), []).append(f"shards/{name}")
+            found.setdefault(checked_shards.key_of(name), []).append(f"shards/{name}")
     return found
 
 
@@ -94,7 +94,7 @@ def write_shard(
 
     With `look`, it first looks whether an earlier run has left the same shard.
     """
-    data = checked.encode(samples, key, {"damaged": {str(row): item for row, item in bad.items()}})
+    data = checked_shards.encode(samples, key, {"damaged": {str(row): item for row, item in bad.items()}})
     name = f"shards/{key}-{checksum([data])}.arrow"
     if look and (folder / name).stat() and (kept := keep_shard(folder, [name], index_columns)):
         return kept
@@ -121,7 +121,7 @@ class StoreIndex:
         self.shards: list[Shard] = []
         self.new = 0
         self._folder = folder
-        self._forms: dict[tuple[checked.ColumnForm, ...], int] = {}
+        self._forms: dict[tuple[checked_shards.ColumnForm, ...], int] = {}
         self._waiting: list[bytes | str] = []
         self._spool = Spool(np.dtype("uint8"))
         self._edges = [0]  # of the shares in the spool
@@ -143,7 +143,7 @@ class StoreIndex:
 
     def _write_index(self, manifest: Manifest, more: Mapping[str, np.ndarray]) -> Manifest:
         self._spool_waiting()
-        arrays: dict[str, np.ndarray | Chunked] = dict(checked.joined(self._spool, self._edges))
+        arrays: dict[str, np.ndarray | Chunked] = dict(checked_shards.joined(self._spool, self._edges))
         arrays |= {name: in_parts(values) for name, values in more.items()}
         if len(manifest.inputs) > _LISTED_INPUTS:
             columns, summary = input_columns(manifest.inputs)

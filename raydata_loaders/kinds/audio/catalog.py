@@ -29,7 +29,7 @@ from raydata_loaders.kinds.audio.speaker_folders import NAME_THEM
 from raydata_loaders.kinds.audio.utterances import SpeechOptions, StoreOpener, open_utterances
 from raydata_loaders.notices import Notice, refuse_doubts
 from raydata_loaders.options import Options, check_choice, check_int, refuse_unknown, strings
-from raydata_loaders.runtime.opening import scan, store_among
+from raydata_loaders.runtime.catalogs import scan, store_among
 from raydata_loaders.transforms.features import as_dict, features_of
 
 _NAMED_BY_FIELDS = tuple(role for role in ROLES if role not in ("text", "speaker", "stop"))

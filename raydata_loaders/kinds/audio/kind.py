@@ -19,7 +19,7 @@ from raydata_loaders.files.location import is_uri, resolve
 from raydata_loaders.formats import tars
 from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.index.store import manifest as stores
-from raydata_loaders.kinds import drawing
+from raydata_loaders.kinds import figures
 from raydata_loaders.kinds.audio import inputs, sounds
 from raydata_loaders.kinds.audio.decoder import DECODABLE, MELS, SOUNDS, UNDECODABLE
 from raydata_loaders.kinds.audio.formats import kaldi, manifests
@@ -28,7 +28,7 @@ from raydata_loaders.kinds.audio.formats.fields import Fields, Picker
 from raydata_loaders.kinds.audio.formats.manifests import SpeechManifest
 from raydata_loaders.kinds.audio.reader import AudioReader
 from raydata_loaders.kinds.audio.recipe import audio_loader
-from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds.figures import Batch
 from raydata_loaders.kinds.kind import Given, Guess, Kind, Shapes, some_files
 from raydata_loaders.loader import Loader, maker_of
 from raydata_loaders.options import Limits
@@ -134,7 +134,7 @@ class AudioKind(Kind):
         return [*lines, f"  text       {said}", f"  crop       {crop}"]
 
     def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
-        drawing.series(figure, loader, batch, "magma", xlabel="frame", ylabel="mel band")
+        figures.series(figure, loader, batch, "magma", xlabel="frame", ylabel="mel band")
 
 
 def _names_sound(file: File, dialect: Dialect) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from raydata_loaders.files.listing import Listing
-from raydata_loaders.kinds import drawing
+from raydata_loaders.kinds import figures
 from raydata_loaders.kinds.bytes.recipe import byte_loader
-from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds.figures import Batch
 from raydata_loaders.kinds.kind import Advice, Given, Guess, Kind, is_text
 from raydata_loaders.loader import Loader
 from raydata_loaders.transforms.mask import decode_bytes
@@ -33,7 +33,7 @@ class ByteKind(Kind):
         axes = figure.subplots()
         values = next(iter(batch.values()))
         values = decode_bytes(values) if values.dtype.kind == "f" else values
-        axes.set_facecolor(drawing.GREY)
+        axes.set_facecolor(figures.GREY)
         shown = np.ma.array(values, mask=np.arange(values.shape[1]) >= batch["position"][:, None])
         axes.figure.colorbar(axes.imshow(shown, aspect="auto", interpolation="none"), label="byte")
         axes.set(xlabel="position (grey: masked)", ylabel="row")

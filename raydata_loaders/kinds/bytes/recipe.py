@@ -20,7 +20,7 @@ from raydata_loaders.options import (
     strings,
 )
 from raydata_loaders.recipes.routes import as_dataset, as_loader
-from raydata_loaders.runtime.opening import scan
+from raydata_loaders.runtime.catalogs import scan
 
 if TYPE_CHECKING:
     from ray.data import Dataset

@@ -16,7 +16,7 @@ from raydata_loaders.formats.records import Records
 from raydata_loaders.kinds.images.decoder import ENDINGS, is_image
 from raydata_loaders.kinds.images.scan import FolderScanner, ImageOptions, ImageTableScanner, TarScanner, image_column
 from raydata_loaders.options import Limits
-from raydata_loaders.runtime.opening import store_among
+from raydata_loaders.runtime.catalogs import store_among
 
 LIST_ENDINGS = (*tars.ENDINGS, *ImageTableScanner.extensions)
 

@@ -8,8 +8,8 @@ from raydata_loaders.columns.schema import Schema
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.formats.dialect import Dialect
 from raydata_loaders.index.store.manifest import Manifest
-from raydata_loaders.kinds import drawing
-from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds import figures
+from raydata_loaders.kinds.figures import Batch
 from raydata_loaders.kinds.images.decoder import ENDINGS
 from raydata_loaders.kinds.images.inputs import LIST_ENDINGS, lists_images
 from raydata_loaders.kinds.images.recipe import image_loader
@@ -44,6 +44,6 @@ class ImageKind(Kind):
         del found["lengths"]
 
     def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
-        for axes, image in drawing.panels(figure, loader, batch):
+        for axes, image in figures.panels(figure, loader, batch):
             axes.imshow(image.transpose(1, 2, 0))
             axes.set_axis_off()

@@ -13,8 +13,8 @@ from raydata_loaders.errors import first_few
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.formats.names import folded
 from raydata_loaders.index.store.manifest import Manifest
-from raydata_loaders.kinds import drawing, first_rows
-from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds import figures, first_rows
+from raydata_loaders.kinds.figures import Batch
 from raydata_loaders.kinds.kind import Advice, Given, Guess, Kind, flags
 from raydata_loaders.kinds.sentences.recipe import sentence_loader
 from raydata_loaders.loader import Loader, maker_of
@@ -76,9 +76,9 @@ class SentenceKind(Kind):
         if not known and guess.tokenizer is not None:
             known = {at: word for word, at in loaded(guess.tokenizer).get_vocab().items()}
         lines = []
-        for row, key in itertools.product(range(min(drawing.LINES, len(batch["id"]))), keys):
+        for row, key in itertools.product(range(min(figures.LINES, len(batch["id"]))), keys):
             length = batch[f"{key}_lengths"][row]
-            words = [(known.get(at, str(at)), drawing.TEXT) for at in batch[key][row, :length].tolist()]
-            lines.append([(f"{row:>2}", "none"), *words, *[(" ", drawing.GREY)] * (batch[key].shape[1] - length)])
+            words = [(known.get(at, str(at)), figures.TEXT) for at in batch[key][row, :length].tolist()]
+            lines.append([(f"{row:>2}", "none"), *words, *[(" ", figures.GREY)] * (batch[key].shape[1] - length)])
         padding = np.hstack([np.arange(batch[key].shape[1]) >= batch[f"{key}_lengths"][:, None] for key in keys])
-        drawing.texts(figure, lines, 2 * padding, "the tokens of the first rows (grey: padding)")
+        figures.texts(figure, lines, 2 * padding, "the tokens of the first rows (grey: padding)")

@@ -25,7 +25,7 @@ from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.kinds.sentences.chunks import ROW_NUMBER
 from raydata_loaders.options import check_int, strings
 from raydata_loaders.plan.batching import Batching, Budget, ByLength
-from raydata_loaders.plan.sorting import parts
+from raydata_loaders.plan.external_sort import parts
 
 PAIR_KEYS = ("input_ids", "labels", "attention_mask")  # of a batch for an encoder and a decoder
 _CLOSED = "cut rows keep their closing"

@@ -35,7 +35,7 @@ from raydata_loaders.options import (
     strings,
 )
 from raydata_loaders.recipes.routes import as_dataset, as_loader
-from raydata_loaders.runtime.opening import scan
+from raydata_loaders.runtime.catalogs import scan
 from raydata_loaders.transforms.tokenizer import Tokenizer, has_target_language
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ import numpy as np
 
 from raydata_loaders.errors import BadData, LoaderError, Skipped, first_few
 from raydata_loaders.files.listing import File, Listing
-from raydata_loaders.kinds import drawing
-from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds import figures
+from raydata_loaders.kinds.figures import Batch
 from raydata_loaders.kinds.kind import Advice, Given, Guess, Kind, Shapes, some_files
 from raydata_loaders.kinds.sessions.array_files import EXTENSIONS, open_arrays
 from raydata_loaders.kinds.sessions.nwb import INVALID, Nwb, open_nwb
@@ -68,7 +68,7 @@ class SessionKind(Kind):
         return ["", "Sessions [trials, time, neurons]:", "  " + first_few(shapes, 20)]
 
     def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
-        drawing.series(figure, loader, batch, "Greys", xlabel="time", ylabel="neuron")
+        figures.series(figure, loader, batch, "Greys", xlabel="time", ylabel="neuron")
 
 
 def _is_of_lfads(file: File) -> bool:

@@ -17,7 +17,7 @@ from raydata_loaders.kinds.sessions.trials import AXES
 from raydata_loaders.loader import Loader
 from raydata_loaders.options import LoaderKeywords, Options, ReaderKeywords, shared, shared_by_datasets
 from raydata_loaders.recipes.routes import as_dataset, as_loader
-from raydata_loaders.runtime.opening import scan
+from raydata_loaders.runtime.catalogs import scan
 
 if TYPE_CHECKING:
     from ray.data import Dataset

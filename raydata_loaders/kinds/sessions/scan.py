@@ -14,7 +14,7 @@ import numpy as np
 from raydata_loaders.arrays import Coding, Column, Ragged, bounds
 from raydata_loaders.errors import BadData, LoaderError, first_few
 from raydata_loaders.files.listing import File
-from raydata_loaders.index.linked import stats_now
+from raydata_loaders.index.linked_files import stats_now
 from raydata_loaders.index.parts import FileRef, Span, Stored
 from raydata_loaders.index.scanner import PART_BYTES, Draft, Found, PartWriter, Piece, Runner, Scanner
 from raydata_loaders.kinds.sessions import array_files, hdf5_storage

@@ -10,8 +10,8 @@ import numpy as np
 
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.listing import File
-from raydata_loaders.kinds import drawing
-from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds import figures
+from raydata_loaders.kinds.figures import Batch
 from raydata_loaders.kinds.kind import Given, Guess, Kind, Shapes
 from raydata_loaders.kinds.tables import pgn
 from raydata_loaders.kinds.tables.chess_recipe import chess_loader
@@ -27,7 +27,7 @@ class ChessKind(Kind):
         return file.suffix in (".pt", ".pth") and not {"", "train_data"} & set(shapes)
 
     def draw(self, figure: Any, guess: Guess, loader: Loader, batch: Batch) -> None:
-        for axes, values in drawing.panels(figure, loader, batch):
+        for axes, values in figures.panels(figure, loader, batch):
             _board(axes, values)
 
 

@@ -11,7 +11,7 @@ from raydata_loaders.kinds.tables.chess import ChessReader, ChessScanner
 from raydata_loaders.loader import Loader
 from raydata_loaders.options import LoaderKeywords, ReaderKeywords, check_int, shared, shared_by_datasets
 from raydata_loaders.recipes.routes import as_dataset, as_loader
-from raydata_loaders.runtime.opening import scan
+from raydata_loaders.runtime.catalogs import scan
 
 if TYPE_CHECKING:
     from ray.data import Dataset

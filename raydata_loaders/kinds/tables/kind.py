@@ -9,7 +9,7 @@ from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.formats.dialect import EXTENSIONS
 from raydata_loaders.index.store.manifest import Manifest
 from raydata_loaders.kinds import first_rows
-from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds.figures import Batch
 from raydata_loaders.kinds.kind import Advice, Given, Guess, Kind, Shapes, is_common, some_files
 from raydata_loaders.kinds.tables.choice import everything
 from raydata_loaders.kinds.tables.recipe import table_loader

@@ -17,8 +17,8 @@ from raydata_loaders.columns.texts import Bytes
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.store.manifest import Manifest
-from raydata_loaders.kinds import drawing, first_rows
-from raydata_loaders.kinds.drawing import Batch
+from raydata_loaders.kinds import figures, first_rows
+from raydata_loaders.kinds.figures import Batch
 from raydata_loaders.kinds.kind import (
     SAMPLED,
     Advice,
@@ -103,17 +103,17 @@ class TokenKind(Kind):
         passes = lookback.last_rows(maker_of(loader).batches, bookmark_of(loader))[:, 2].tolist()
         for row, sample in enumerate(ids.tolist()):
             found = _decoded(batches, sample, passes[row], decode)
-            for document in found["documents"][: max(1, drawing.LINES // len(ids))]:
-                room = max(20, (drawing.LINE_CHARACTERS - 20) // len(document["stretches"]))
+            for document in found["documents"][: max(1, figures.LINES // len(ids))]:
+                room = max(20, (figures.LINE_CHARACTERS - 20) // len(document["stretches"]))
                 boxes = [
-                    (_shortened(one_line(it["text"]), room), drawing.COLOURS[it["masked"]])
+                    (_shortened(one_line(it["text"]), room), figures.COLOURS[it["masked"]])
                     for it in document["stretches"]
                 ]
                 lines.append([(f"{row:>2}", "none"), *boxes])
             stretches = [it for document in found["documents"] for it in document["stretches"]]
             counts = [*(it["tokens"] for it in stretches), found["padding"]]
             kinds.append(np.repeat([*(it["masked"] for it in stretches), 2], counts))
-        drawing.texts(figure, lines, np.stack(kinds), "the first documents of each row (orange: masked, grey: padding)")
+        figures.texts(figure, lines, np.stack(kinds), "the first documents of each row (orange: masked, grey: padding)")
 
 
 def _packed(loader: Loader) -> Packed:

@@ -20,8 +20,8 @@ from raydata_loaders.index.protocols import Rows, Storage
 from raydata_loaders.index.reader import BadRows, Reader, Request
 from raydata_loaders.index.store.shards import Samples
 from raydata_loaders.kinds.tokens.scan import CONTINUES, LABELLED, PLACE, TOKENS, VERSION, TokenMeta, bad_rows
+from raydata_loaders.plan.external_sort import parts
 from raydata_loaders.plan.packing import Pieces, overlaps
-from raydata_loaders.plan.sorting import parts
 from raydata_loaders.plan.state import Identity
 from raydata_loaders.transforms.draws import hashes
 

@@ -40,7 +40,7 @@ from raydata_loaders.options import (
 )
 from raydata_loaders.plan.packing import PACKINGS
 from raydata_loaders.recipes.routes import as_dataset, subset_of
-from raydata_loaders.runtime.opening import scan, store_among
+from raydata_loaders.runtime.catalogs import scan, store_among
 from raydata_loaders.transforms.tokenizer import Tokenizer, end_token
 
 if TYPE_CHECKING:
@@ -192,7 +192,7 @@ def read_tokens(
     With no `seq_len`, a row is a document: `id` and `input_ids` with their lengths, and for prompts and chats a
     `label_mask`.
     """
-    from raydata_loaders.datasets.packed import packed_dataset  # Ray Data takes a second to import.
+    from raydata_loaders.datasets.packed_dataset import packed_dataset  # Ray Data takes a second to import.
 
     chosen = shared_by_datasets(keywords, TokenReaderKeywords)
     seq_len = None if seq_len is None else check_int("seq_len", seq_len, 2)

@@ -9,8 +9,8 @@ import numpy as np
 from raydata_loaders.batches.blocks import Block
 from raydata_loaders.batches.maker import Chain
 from raydata_loaders.runtime.failure import Failure
-from raydata_loaders.runtime.pacing import make_until_error
-from raydata_loaders.runtime.ray import sending
+from raydata_loaders.runtime.pacer import make_until_error
+from raydata_loaders.runtime.ray import pickles
 
 _KEPT = 16
 
@@ -27,7 +27,7 @@ class ModelStage:
 
     def construct(self, pickled: np.ndarray) -> Failure | None:
         try:
-            self._model = sending.loads(pickled.data)
+            self._model = pickles.loads(pickled.data)
             self._model.function  # noqa: B018
         except Exception as error:
             return Failure(error)
@@ -35,7 +35,7 @@ class ModelStage:
 
     def _chain(self, key: str, pickled: np.ndarray) -> Chain:
         if (chain := self._chains.pop(key, None)) is None:
-            chain = sending.loads(pickled.data)
+            chain = pickles.loads(pickled.data)
             chain = chain.led_by(chain.maps[0].with_model(self._model))
         self._chains[key] = chain
         if len(self._chains) > _KEPT:

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from raydata_loaders.runtime.pool import Room, Stall
-from raydata_loaders.runtime.ray import cancelling, cluster, nodes
+from raydata_loaders.runtime.ray import cancellation, cluster, nodes
 
 _LOOK_SECONDS = 2
 _LOOKS_A_SECOND = 8  # by all ranks together, so that the head's work does not grow with them
@@ -151,5 +151,5 @@ class Capacity:
 
     def close(self) -> None:
         if self._probe is not None:
-            cancelling.cancel(self._probe, wait=cancelling.Grace().seconds_left())
+            cancellation.cancel(self._probe, wait=cancellation.Grace().seconds_left())
         self._probe = None

@@ -22,7 +22,7 @@ from typing import Any
 
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.location import Location
-from raydata_loaders.files.private import own_temporary_folder
+from raydata_loaders.files.private_folders import own_temporary_folder
 from raydata_loaders.runtime import launch
 from raydata_loaders.runtime.ray import internals
 

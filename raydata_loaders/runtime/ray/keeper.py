@@ -18,7 +18,7 @@ from ray.exceptions import RayError
 from raydata_loaders.batches.maps import Actors
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.ray import nodes
-from raydata_loaders.runtime.ray.crew import ActorCall, ActorPool
+from raydata_loaders.runtime.ray.actor_pool import ActorCall, ActorPool
 from raydata_loaders.runtime.ray.task import explained
 
 _LOOK_SECONDS = 0.1
@@ -45,7 +45,7 @@ class PoolKeeper:
 
     def __init__(self, name: str, actors: Actors, spare: float) -> None:
         self._actors, self._spare = actors, spare
-        self._crew = ActorPool(name, actors)
+        self._pool = ActorPool(name, actors)
         self._users: dict[str, bool] = {}  # Whether each is in a placement group, as Ray Train's workers are.
         self._left: dict[str, asyncio.Event] = collections.defaultdict(asyncio.Event)
         self._waited: dict[str, float] = collections.defaultdict(float)
@@ -70,11 +70,11 @@ class PoolKeeper:
             return False
         if not self._users:
             self._unclaimed.cancel()
-            self._crew.spawn(self._tend())
+            self._pool.spawn(self._tend())
         if user not in self._users:
             self._users[user] = in_group
-            self._crew.spawn(self._see_off(user, held[0]))
-        self._crew.failure = None
+            self._pool.spawn(self._see_off(user, held[0]))
+        self._pool.failure = None
         self._fill()
         return True
 
@@ -87,25 +87,27 @@ class PoolKeeper:
 
     def _end(self) -> None:
         self._ended = True
-        self._crew.dismiss_all()
+        self._pool.dismiss_all()
         ray.kill(self._myself)
 
     async def provide(self, model: np.ndarray) -> None:
-        self._crew.model = ray.put(model)  # A copy of its own, as the user's would be lost with the user.
+        self._pool.model = ray.put(model)  # A copy of its own, as the user's would be lost with the user.
         self._fill()
 
     async def status(self, user: str, waited: float) -> Status:
         """`waited` is how long that user's trainer has waited since it last asked."""
         self._waited[user] += waited
-        hands, now = self._crew.hands, time.monotonic()
-        placed = sum(hand.placed for hand in hands)
-        starved = [now - hand.since for hand in hands if hand.starved and placed < self._actors.min_size]
+        members, now = self._pool.members, time.monotonic()
+        placed = sum(member.placed for member in members)
+        starved = [now - member.since for member in members if member.starved and placed < self._actors.min_size]
         return Status(
-            ready=sum(hand.ready for hand in hands),
+            ready=sum(member.ready for member in members),
             starved_seconds=max(starved, default=0),
-            constructing_seconds=max((now - hand.since for hand in hands if hand.placed and not hand.ready), default=0),
-            without_cpus=not all(hand.reserves_cpus for hand in hands),
-            wants_model=self._crew.model is None and user == next(iter(self._users), None),
+            constructing_seconds=max(
+                (now - member.since for member in members if member.placed and not member.ready), default=0
+            ),
+            without_cpus=not all(member.reserves_cpus for member in members),
+            wants_model=self._pool.model is None and user == next(iter(self._users), None),
         )
 
     # Work
@@ -123,25 +125,25 @@ class PoolKeeper:
         if isinstance(done, Failure):
             return done
         if urgent:
-            self._crew.replace_hung()
+            self._pool.replace_hung()
         call = ActorCall(turn, (key, chain[0], done[0] if isinstance(done, list) else before[0]))
         self._fill()
-        self._crew.submit(call)
+        self._pool.submit(call)
         return await call.answer
 
     # Size
 
     def _fill(self) -> None:
         """Start an empty pool. Actors that would take the last CPU reserve none."""
-        crew, cpus = self._crew, self._actors.cpus
-        if crew.hands or crew.failure or crew.model is None or self._ended:
+        pool, cpus = self._pool, self._actors.cpus
+        if pool.members or pool.failure or pool.model is None or self._ended:
             return
         free = nodes.unreserved_cpus()
         fitting = min(sum(each // cpus for each in free), (sum(free) - self._spare) // cpus) if cpus else math.inf
         awaits_node = self._awaits_node()
         for number in range(self._actors.initial_size):
-            if not crew.failure and (number < self._actors.min_size or number < fitting):
-                crew.add(reserves_cpus=number < fitting or awaits_node)
+            if not pool.failure and (number < self._actors.min_size or number < fitting):
+                pool.add(reserves_cpus=number < fitting or awaits_node)
 
     def _awaits_node(self) -> bool:
         return bool(nodes.missing(nodes.demand(self._actors.remote_args)))
@@ -152,9 +154,9 @@ class PoolKeeper:
             self._waited.clear()
             for _ in range(_LOOKS):
                 await asyncio.sleep(_LOOK_SECONDS)
-                hands = self._crew.hands
-                if all(hand.ready for hand in hands):
-                    busy += sum(bool(hand.calls) for hand in hands) / max(1, len(hands)) / _LOOKS
+                members = self._pool.members
+                if all(member.ready for member in members):
+                    busy += sum(bool(member.calls) for member in members) / max(1, len(members)) / _LOOKS
             waited = max(self._waited.values(), default=0) / (_LOOKS * _LOOK_SECONDS)
             if busy > _BUSY_SHARE and waited > _WAIT_SHARE:
                 self._grow()
@@ -163,38 +165,38 @@ class PoolKeeper:
 
     def _grow(self) -> None:
         """To twice the size at most. An actor that waits for a GPU shows the autoscaler that a node is wanted."""
-        hands, cpus = self._crew.hands, self._actors.cpus
+        members, cpus = self._pool.members, self._actors.cpus
         most = self._actors.max_size or math.inf
         if cpus:
-            unreserved = sum(not hand.reserves_cpus for hand in hands) * cpus
+            unreserved = sum(not member.reserves_cpus for member in members) * cpus
             free = ray.available_resources().get("CPU", 0) - unreserved - self._spare
-            most = min(most, len(hands) + free // cpus)
+            most = min(most, len(members) + free // cpus)
         elif most == math.inf and not nodes.demand(self._actors.remote_args):
             most = ray.cluster_resources().get("CPU", 1)  # Nothing else would stop it.
-        for _ in range(int(min(most, 2 * len(hands))) - len(hands)):
-            self._crew.add(reserves_cpus=True)
+        for _ in range(int(min(most, 2 * len(members))) - len(members)):
+            self._pool.add(reserves_cpus=True)
 
     def _shrink(self) -> None:
         """An idle pool that no trainer uses makes way for its job's placement group. The next call fills it again."""
-        crew, now = self._crew, time.monotonic()
-        for hand in sorted(crew.hands, key=lambda hand: hand.placed):
-            idle = not hand.calls and (hand.ready or not hand.placed) and now - hand.since > _IDLE_SECONDS
-            if idle and len(crew.hands) > self._actors.min_size:
-                crew.dismiss(hand)
-        working = crew.queue or any(hand.calls or now - hand.since < _YIELD_SECONDS for hand in crew.hands)
-        if working or not crew.hands or any(self._users.values()):
+        pool, now = self._pool, time.monotonic()
+        for member in sorted(pool.members, key=lambda member: member.placed):
+            idle = not member.calls and (member.ready or not member.placed) and now - member.since > _IDLE_SECONDS
+            if idle and len(pool.members) > self._actors.min_size:
+                pool.dismiss(member)
+        working = pool.queue or any(member.calls or now - member.since < _YIELD_SECONDS for member in pool.members)
+        if working or not pool.members or any(self._users.values()):
             return
         job, groups = ray.get_runtime_context().get_job_id(), ray.util.placement_group_table()
         if any(group["state"] == "PENDING" and id_.endswith(job) for id_, group in groups.items()):
-            crew.dismiss_all()
+            pool.dismiss_all()
 
     def _do_without_cpus(self) -> None:
         """For when other actors hold the CPUs, which `_fill` cannot see."""
-        crew, cpus = self._crew, self._actors.cpus
-        lacking = self._actors.min_size - sum(hand.placed or not hand.reserves_cpus for hand in crew.hands)
-        waiting = [hand for hand in crew.hands if hand.reserves_cpus and not hand.placed]
-        for hand in waiting[: max(0, lacking)]:
-            if cpus and hand.starved and not self._awaits_node():
+        pool, cpus = self._pool, self._actors.cpus
+        lacking = self._actors.min_size - sum(member.placed or not member.reserves_cpus for member in pool.members)
+        waiting = [member for member in pool.members if member.reserves_cpus and not member.placed]
+        for member in waiting[: max(0, lacking)]:
+            if cpus and member.starved and not self._awaits_node():
                 alive = sum(node["Alive"] for node in ray.nodes())
                 if ray.available_resources().get("CPU", 0) < cpus * alive:
-                    crew.replace(hand, reserves_cpus=False)
+                    pool.replace(member, reserves_cpus=False)

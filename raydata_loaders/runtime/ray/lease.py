@@ -18,8 +18,8 @@ from raydata_loaders.errors import LoaderError
 from raydata_loaders.notices import warn
 from raydata_loaders.runtime.ray import cluster, nodes
 from raydata_loaders.runtime.ray.keeper import PoolKeeper, Status
-from raydata_loaders.runtime.ray.naming import pool_name
-from raydata_loaders.runtime.ray.shipping import packed
+from raydata_loaders.runtime.ray.pool_name import pool_name
+from raydata_loaders.runtime.ray.shipment import packed
 from raydata_loaders.runtime.ray.slot import NAMESPACE, on_this_node
 
 _JOIN_SECONDS = 120

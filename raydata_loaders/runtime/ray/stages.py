@@ -18,11 +18,11 @@ from raydata_loaders.batches.maker import BlockMaker, Chain
 from raydata_loaders.errors import Outage
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Followed, Room, Stall, StandBy, Task
-from raydata_loaders.runtime.ray import cancelling, cluster
-from raydata_loaders.runtime.ray.crew import DEPTH
+from raydata_loaders.runtime.ray import cancellation, cluster
+from raydata_loaders.runtime.ray.actor_pool import DEPTH
 from raydata_loaders.runtime.ray.lease import lease_for
-from raydata_loaders.runtime.ray.naming import content_hash, pool_name
-from raydata_loaders.runtime.ray.shipping import Shipment
+from raydata_loaders.runtime.ray.pool_name import content_hash, pool_name
+from raydata_loaders.runtime.ray.shipment import Shipment
 from raydata_loaders.runtime.ray.task import explained
 from raydata_loaders.runtime.ray.workers import RayWorkers, Try
 
@@ -142,7 +142,7 @@ class StagedWorkers(RayWorkers):
         if not isinstance(handle, _StagedTry) or cluster.session() != self._session:
             return super().cancel(handle, force)
         for call in reversed(handle.calls):
-            cancelling.cancel(call, recursive=False)  # What a keeper starts during a call is not that call's alone.
+            cancellation.cancel(call, recursive=False)  # What a keeper starts during a call is not that call's alone.
         self._cancel_task(handle, handle.read, force)
 
     def stalled(self, waited: float) -> Stall:

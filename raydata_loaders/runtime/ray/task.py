@@ -17,7 +17,7 @@ from raydata_loaders.errors import LoaderError
 from raydata_loaders.files.outages import waiting_at_most
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Crash
-from raydata_loaders.runtime.ray import sending
+from raydata_loaders.runtime.ray import pickles
 
 _IMPORT_SECONDS = 0.1
 _KEPT = 4
@@ -30,7 +30,7 @@ def _shared(key: bytes, pickled: np.ndarray | bytes) -> Any:
     _unpickled[key] = (
         _unpickled.pop(key)
         if key in _unpickled
-        else sending.loads(pickled if isinstance(pickled, bytes) else pickled.data)
+        else pickles.loads(pickled if isinstance(pickled, bytes) else pickled.data)
     )
     if len(_unpickled) > _KEPT:
         del _unpickled[next(iter(_unpickled))]

@@ -13,9 +13,9 @@ from ray.exceptions import RayError
 
 from raydata_loaders.runtime.failure import Failure
 from raydata_loaders.runtime.pool import Crash, Plain, Room, Stall, Task
-from raydata_loaders.runtime.ray import cancelling, cluster
+from raydata_loaders.runtime.ray import cancellation, cluster
 from raydata_loaders.runtime.ray.capacity import Capacity
-from raydata_loaders.runtime.ray.shipping import Shipment
+from raydata_loaders.runtime.ray.shipment import Shipment
 from raydata_loaders.runtime.ray.task import explained, load_data
 
 _load_data = ray.remote(max_retries=0)(load_data)  # The pool retries.
@@ -36,7 +36,7 @@ class RayWorkers:
         self._shipment = Shipment(shared, self._ranks)
         self._capacity = Capacity(remote_args, self._ranks, prefetch)
         self._remotes: dict[tuple[float, str, int], Any] = {}
-        self._grace = cancelling.Grace()
+        self._grace = cancellation.Grace()
 
     def room(self) -> Room:
         return self._capacity.room()
@@ -85,7 +85,7 @@ class RayWorkers:
             if not crash.suspect:
                 self._put_own()
             raise
-        self._grace = cancelling.Grace()
+        self._grace = cancellation.Grace()
         return result, seconds
 
     def _get(self, handle: Try) -> tuple[Any, float]:
@@ -109,7 +109,7 @@ class RayWorkers:
 
     def _cancel_task(self, handle: Try, ref: Any, force: bool) -> None:
         """The pool uses force on the tries that lost."""
-        cancelling.cancel(ref, force, wait=0 if force else self._seconds_to_end(handle))
+        cancellation.cancel(ref, force, wait=0 if force else self._seconds_to_end(handle))
         if force and not handle.urgent:
             self._capacity.overtaken()
 

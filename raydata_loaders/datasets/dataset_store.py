@@ -17,8 +17,8 @@ from raydata_loaders.columns.cells import Chunk
 from raydata_loaders.columns.schema import ORDER, Schema, finished, join_all
 from raydata_loaders.columns.sort import KeyRange, SortedFile, SortedRun, SortOptions
 from raydata_loaders.columns.table_store import TableIndex, TableShard, alike, store_chunk
+from raydata_loaders.datasets.loader_store import Prepared
 from raydata_loaders.datasets.pipeline import Outcome, Step, keep_every_block, write_through
-from raydata_loaders.datasets.preparing import Prepared
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import STORE_MARK
 from raydata_loaders.files.location import Location, resolve_output

@@ -13,9 +13,9 @@ import numpy as np
 
 from raydata_loaders import user_code
 from raydata_loaders.batches.maker import BlockMaker
-from raydata_loaders.choosing.kept import Kept
+from raydata_loaders.choosing.input_columns import Kept
 from raydata_loaders.columns.codebook import unpacked_schema
-from raydata_loaders.datasets.preparing import Prepared
+from raydata_loaders.datasets.loader_store import Prepared
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, enforce_budget
 from raydata_loaders.files.location import Location

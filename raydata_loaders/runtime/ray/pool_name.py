@@ -12,7 +12,7 @@ import ray
 from ray import cloudpickle
 
 from raydata_loaders.digests import digest
-from raydata_loaders.runtime.ray.shipping import pickling
+from raydata_loaders.runtime.ray.shipment import pickling
 
 
 class _Hash:

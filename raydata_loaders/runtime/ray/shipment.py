@@ -12,7 +12,7 @@ import numpy as np
 import ray
 
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.runtime.ray import sending
+from raydata_loaders.runtime.ray import pickles
 from raydata_loaders.runtime.ray.slot import open_slot
 
 _SHARED_BYTES = 1 << 20  # A copy of anything smaller for each rank costs less than finding the other ranks' copy.
@@ -37,7 +37,7 @@ def pickling() -> Iterator[None]:
 
 def packed(value: Any) -> np.ndarray:
     with pickling():
-        return np.frombuffer(sending.dumps(value), np.uint8)  # Ray hands an array to each task without copying it.
+        return np.frombuffer(pickles.dumps(value), np.uint8)  # Ray hands an array to each task without copying it.
 
 
 class Shipment:

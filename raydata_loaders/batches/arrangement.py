@@ -18,9 +18,9 @@ from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.index import Index
 from raydata_loaders.index.protocols import Storage
 from raydata_loaders.index.store.writer import in_parts
+from raydata_loaders.plan.external_sort import parts
 from raydata_loaders.plan.layout import IDS, PLAIN, SLOTS, suited_run
 from raydata_loaders.plan.shuffle import permute
-from raydata_loaders.plan.sorting import parts
 from raydata_loaders.plan.stored_rows import GROUPS, ROW_ENDS, grouped
 from raydata_loaders.transforms.draws import key
 

@@ -14,21 +14,21 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_loaders.arrays import Column, bounds
-from raydata_loaders.batches.arranging import Arrangement, arrange
-from raydata_loaders.batches.carried import carry_plans_in_stored_order
+from raydata_loaders.batches.arrangement import Arrangement, arrange
 from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.packed import Packed
+from raydata_loaders.batches.store_plans import carry_plans_in_stored_order
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, Skipped, enforce_budget
 from raydata_loaders.files.listing import STORE_MARK
 from raydata_loaders.files.location import Location, resolve_output
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
-from raydata_loaders.index.linked import LINKED
+from raydata_loaders.index.linked_files import LINKED
 from raydata_loaders.index.protocols import Storage, Storing
 from raydata_loaders.index.reader import BadRows, Reader
 from raydata_loaders.index.scanner import Call, Runner
-from raydata_loaders.index.store.checked import SHARD_VERSION, key_of
+from raydata_loaders.index.store.checked_shards import SHARD_VERSION, key_of
 from raydata_loaders.index.store.folder import scratch_folder, writing
 from raydata_loaders.index.store.manifest import Input, Manifest, finished_manifest, is_store, read_manifest
 from raydata_loaders.index.store.scatter import Scatter, collect, spill

@@ -10,7 +10,7 @@ import ray.data
 from raydata_loaders.arrays import Column
 from raydata_loaders.batches.packed import Packed
 from raydata_loaders.datasets.executions import DatasetOrigin, Draw
-from raydata_loaders.datasets.reading import dataset_from
+from raydata_loaders.datasets.sample_dataset import dataset_from
 from raydata_loaders.errors import enforce_budget
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.protocols import Rows

@@ -29,7 +29,7 @@ from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runne
 from raydata_loaders.index.store.manifest import read_manifest
 from raydata_loaders.index.store.scan import list_shards
 from raydata_loaders.options import Options, strings
-from raydata_loaders.runtime.opening import scan
+from raydata_loaders.runtime.catalogs import scan
 
 _VERSION = 2  # Raise it when this scan alone would give another result for the same files.
 _NUMBER = "#record"

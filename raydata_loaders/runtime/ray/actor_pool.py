@@ -72,7 +72,7 @@ class ActorPool:
         self._name, self._actors = name, actors
         self.model: Any = None
         self.failure: Failure | None = None
-        self.hands: list[PoolActor] = []
+        self.members: list[PoolActor] = []
         self.queue: list[ActorCall] = []
         self._running: set[asyncio.Task[None]] = set()
         self._failed_starts = 0
@@ -90,31 +90,31 @@ class ActorPool:
         options = {**_USUAL, **self._actors.remote_args, "num_cpus": cpus, **_FIXED}
         try:
             patience = _STARVED_SECONDS if nodes.held(nodes.demand(options)) else _STARVED_SECONDS_IF_FREE
-            hand = PoolActor(_model_stage.options(**options).remote(), reserves_cpus, patience)
+            member = PoolActor(_model_stage.options(**options).remote(), reserves_cpus, patience)
         except (TypeError, ValueError) as error:
             return self._cannot_start(error)
-        self.hands.append(hand)
-        self.spawn(self._start(hand))
+        self.members.append(member)
+        self.spawn(self._start(member))
 
-    async def _start(self, hand: PoolActor) -> None:
+    async def _start(self, member: PoolActor) -> None:
         try:
-            await hand.actor.started.remote()
-            hand.placed = True
-            hand.since = time.monotonic()
-            failure = await hand.actor.construct.remote(self.model)
+            await member.actor.started.remote()
+            member.placed = True
+            member.since = time.monotonic()
+            failure = await member.actor.construct.remote(self.model)
         except RayError as error:
-            if hand in self.hands:
+            if member in self.members:
                 self._failed_starts += 1
                 if self._failed_starts >= _MOST_FAILED_STARTS * self._actors.initial_size:
                     self._cannot_start(error)
                 else:
-                    self.replace(hand, hand.reserves_cpus)
+                    self.replace(member, member.reserves_cpus)
             return
         if failure is not None:
             return self._fail(failure)
         self._failed_starts = 0
-        hand.ready = True
-        hand.since = time.monotonic()
+        member.ready = True
+        member.since = time.monotonic()
         self._dispatch()
 
     def _cannot_start(self, error: Exception) -> None:
@@ -131,33 +131,33 @@ class ActorPool:
         while self.queue:
             self.queue.pop().finish(failure)
 
-    def dismiss(self, hand: PoolActor) -> None:
-        self.hands.remove(hand)
-        ray.kill(hand.actor)
-        for call in hand.calls:
+    def dismiss(self, member: PoolActor) -> None:
+        self.members.remove(member)
+        ray.kill(member.actor)
+        for call in member.calls:
             heapq.heappush(self.queue, call)
 
     def dismiss_all(self) -> None:
-        while self.hands:
-            self.dismiss(self.hands[-1])
+        while self.members:
+            self.dismiss(self.members[-1])
 
-    def replace(self, hand: PoolActor, reserves_cpus: bool) -> None:
-        self.dismiss(hand)
+    def replace(self, member: PoolActor, reserves_cpus: bool) -> None:
+        self.dismiss(member)
         self.add(reserves_cpus)
         self._dispatch()
 
-    def _lose(self, hand: PoolActor, crash: Crash) -> None:
+    def _lose(self, member: PoolActor, crash: Crash) -> None:
         """The call that it was working on goes back to its rank, which counts the crashes."""
-        hand.calls[0].finish(Failure(crash))
-        self.replace(hand, hand.reserves_cpus)
+        member.calls[0].finish(Failure(crash))
+        self.replace(member, member.reserves_cpus)
 
     def replace_hung(self) -> None:
         """For when a rank finds its work late. Each time, the next actor gets many times longer."""
-        for hand in [hand for hand in self.hands if hand.calls]:
-            lasted = time.monotonic() - hand.since
+        for member in [member for member in self.members if member.calls]:
+            lasted = time.monotonic() - member.since
             if lasted > max(1, _HUNG_FACTOR * self._slowest):
                 self._slowest = lasted
-                self._lose(hand, Crash(f"An actor of {self._name} gave no answer for {lasted:.0f} s.", suspect=False))
+                self._lose(member, Crash(f"An actor of {self._name} gave no answer for {lasted:.0f} s.", suspect=False))
 
     # Calls
 
@@ -168,31 +168,31 @@ class ActorPool:
         self._dispatch()
 
     def _dispatch(self) -> None:
-        while self.queue and self.hands:
-            hand = min(self.hands, key=lambda hand: len(hand.calls) if hand.ready else math.inf)
-            if not hand.ready or len(hand.calls) >= DEPTH:
+        while self.queue and self.members:
+            member = min(self.members, key=lambda member: len(member.calls) if member.ready else math.inf)
+            if not member.ready or len(member.calls) >= DEPTH:
                 return
             call = heapq.heappop(self.queue)
             if call.answer.done():
                 continue
-            if not hand.calls:
-                hand.since = time.monotonic()
-            hand.calls.append(call)
-            self.spawn(self._follow(hand, call, *hand.actor.run.options(num_returns=2).remote(*call.arguments)))
+            if not member.calls:
+                member.since = time.monotonic()
+            member.calls.append(call)
+            self.spawn(self._follow(member, call, *member.actor.run.options(num_returns=2).remote(*call.arguments)))
 
-    async def _follow(self, hand: PoolActor, call: ActorCall, blocks: Any, seconds: Any) -> None:
+    async def _follow(self, member: PoolActor, call: ActorCall, blocks: Any, seconds: Any) -> None:
         answer: list[Any] | Failure = [blocks]
         try:
             took = await seconds
         except RayError as error:
             if isinstance(error, RayActorError | OutOfMemoryError) and not isinstance(error, RayTaskError):
-                if hand in self.hands:
-                    self._lose(hand, Crash(f"An actor of {self._name} died. {explained(error)}", suspect=True))
+                if member in self.members:
+                    self._lose(member, Crash(f"An actor of {self._name} died. {explained(error)}", suspect=True))
                 return
             answer, took = Failure(explained(error)), 0
-        if hand in self.hands:
+        if member in self.members:
             self._slowest = max(self._slowest, took)
-            hand.calls.remove(call)
-            hand.since = time.monotonic()
+            member.calls.remove(call)
+            member.since = time.monotonic()
             call.finish(answer)
             self._dispatch()
