@@ -115,6 +115,17 @@ def _keys(name: str) -> tuple[str, str]:
     return folder + slash + (base.rpartition(".")[0] or base), folder + slash + base.partition(".")[0]
 
 
+def twins(samples: Sequence[Sample]) -> Iterator[tuple[str, str]]:
+    """The names of two payloads that share their other members or, if they have none, their key."""
+    stems = {_keys(sample.main.name)[0] for sample in samples}
+    firsts: dict[Any, str] = {}
+    for main, others, _ in samples:
+        stem, key = _keys(main.name)
+        shared = tuple(others.values()) or (key if key in stems else stem)
+        if (first := firsts.setdefault(shared, main.name)) != main.name:
+            yield first, main.name
+
+
 def _runs_by_key(members: Iterator[TarMember]) -> list[list[list[TarMember]]]:
     """For each key, its runs of adjacent members. A name that comes again begins another run."""
     by_key: dict[str, list[list[TarMember]]] = {}

@@ -362,3 +362,41 @@ def test_inspect_takes_a_table_of_images_with_a_root_for_images(files, tmp_path,
     main(["inspect", str(path), "--json", "--set", f"root={tmp_path}"])
     found = json.loads(capsys.readouterr().out)
     assert (found["recipe"], found["samples"]) == ("images", 11)
+
+
+def greys(loader):
+    return [row["image"][0, 0, 0].item() for row in by_id(loader)]
+
+
+def grey_tar(folder, names):
+    """Each image is as bright as its place in the file, and each `.cls` holds its place."""
+    members = [
+        (name, b"%d" % at if name.endswith(".cls") else encoded(Image.new("L", (4, 4), at), "PNG"))
+        for at, name in enumerate(names.split())
+    ]
+    return pack(folder / "a.tar", members)
+
+
+@pytest.mark.parametrize(
+    ("names", "photos"),
+    [
+        ("0.jpg 1.jpg 0.mask.png 0.cls 1.cls", [0, 1]),
+        ("0.jpg 0.png 1.jpg 1.png", [0, 2]),
+        ("0.seg.png 0.jpg 1.seg.png 1.jpg", [1, 3]),
+    ],
+)
+def test_the_masks_of_a_tar_are_never_samples(names, photos, tmp_path):
+    path = grey_tar(tmp_path, names)
+    with pytest.raises(rl.LoaderError, match="two images of one sample. Pick one by its ending"):
+        load(path)
+    assert greys(load(path, image="jpg")) == photos
+    with pytest.raises(rl.LoaderError, match="it has no .webp members"):
+        load(path, image="webp")
+
+
+@pytest.mark.parametrize(
+    ("names", "photos"),
+    [("cat.0.jpg cat.1.jpg", [0, 1]), ("a/0.jpg b/0.png", [0, 1]), ("0.jpg 0.cls 1.jpg 1.cls 0.png 0.cls", [0, 2, 4])],
+)
+def test_images_of_a_tar_with_similar_names_are_separate_samples(names, photos, tmp_path):
+    assert greys(load(grey_tar(tmp_path, names))) == photos

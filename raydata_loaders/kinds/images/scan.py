@@ -29,7 +29,7 @@ LABEL = "label"
 MEMBER = "#member"  # the column with the name of an image in its tar
 STORED = "#image"  # and the one in which a store has the bytes of files and members
 
-_VERSION = 1  # Raise it when these scans would give another result for the same files.
+_VERSION = 2  # Raise it when these scans would give another result for the same files.
 _LABEL_ENDING = "cls"
 _LIKELY_COLUMNS = ("img", "jpg", "png", "webp", "bytes", "image_path", "file_name", "filename", "filepath", "path")
 
@@ -108,26 +108,25 @@ class TarScanner(_InPlaceScanner):
         return True
 
     def _rows(self, tar: tars.Tar, samples: Sequence[tars.Sample], names: Sequence[str]) -> Iterator[Row]:
-        previous = None
         for number, sample in enumerate(samples, 1):
             try:
                 record = tar.record(sample, [_LABEL_ENDING, *names])
             except BadData as bad:
                 yield number, bad
                 continue
-            if previous and sample.others and sample.others == previous.others:
-                problem = f"{previous.main.name} and {sample.main.name} are two images of one sample"
-                raise BadData(problem, "Pack it again with one image for each key")
-            previous = sample
             if _LABEL_ENDING in record:
                 record[LABEL] = record[_LABEL_ENDING]
             yield number, [sample.main.name, *map(record.get, names)]
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         tar = tars.Tar(piece.file, out.limits)
-        samples = tar.samples(ENDINGS)
+        ending = self._layout.image and f".{self._layout.image.lower().lstrip('.')}"
+        samples = tar.samples([ending] if ending else ENDINGS)
         if not samples:
-            raise BadData("it has no images", "Leave it out")
+            raise BadData(f"it has no {ending or 'image'} members", "Name the ending of its images with image=")
+        for one, other in tars.twins(samples):
+            fix = 'Pick one by its ending, as with image="jpg", or pack it again with one image for each key'
+            raise BadData(f"{one} and {other} are two images of one sample", fix)
         names = list(dict.fromkeys([LABEL, *self._layout.columns]))
         batch = good_rows(self._rows(tar, samples, names), [MEMBER, *names], out.reject)
         if batch is None:
