@@ -400,3 +400,13 @@ def test_the_masks_of_a_tar_are_never_samples(names, photos, tmp_path):
 )
 def test_images_of_a_tar_with_similar_names_are_separate_samples(names, photos, tmp_path):
     assert greys(load(grey_tar(tmp_path, names))) == photos
+
+
+def test_a_tar_finds_its_label_and_columns_by_the_names_that_a_table_does(files, tmp_path):
+    notes = {"Label": 3, "Weight": 2, "meta": {"year": 1999}}
+    members = [("0.png", files[0].read_bytes()), ("0.json", json.dumps(notes).encode()), ("0.Score", b"5")]
+    table = inputs.write(tmp_path / "a.jsonl", json.dumps({"path": str(files[0]), "Score": 5, **notes}))
+    expected = {"label": 3, "weight": 2, "meta.year": 1999, "Score": 5}
+    for path in (table, pack(tmp_path / "a.tar", members)):
+        (row,) = by_id(load(path, columns=["weight", "meta.year", "Score"]))
+        assert {key: row[key].item() for key in expected} == expected

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +20,7 @@ from raydata_loaders.errors import BadData, LoaderError, first_few
 from raydata_loaders.files.listing import File
 from raydata_loaders.formats import tars
 from raydata_loaders.formats.dialect import EXTENSIONS, Dialect, ending_of
-from raydata_loaders.formats.names import NoColumn, find_column
+from raydata_loaders.formats.names import NoColumn, find_column, find_path
 from raydata_loaders.formats.records import Records
 from raydata_loaders.formats.rows import Row, good_rows
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner
@@ -110,13 +112,15 @@ class TarScanner(_InPlaceScanner):
     def _rows(self, tar: tars.Tar, samples: Sequence[tars.Sample], names: Sequence[str]) -> Iterator[Row]:
         for number, sample in enumerate(samples, 1):
             try:
-                record = tar.record(sample, [_LABEL_ENDING, *names])
+                record = tar.record(sample, [_LABEL_ENDING, *map(str.lower, names)])
+                if _LABEL_ENDING in record:
+                    record[LABEL] = record[_LABEL_ENDING]
+                paths = [find_path(name, record) for name in names]
             except BadData as bad:
                 yield number, bad
                 continue
-            if _LABEL_ENDING in record:
-                record[LABEL] = record[_LABEL_ENDING]
-            yield number, [sample.main.name, *map(record.get, names)]
+            values = [path and functools.reduce(operator.getitem, path, record) for path in paths]
+            yield number, [sample.main.name, *values]
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         tar = tars.Tar(piece.file, out.limits)
