@@ -410,3 +410,9 @@ def test_a_tar_finds_its_label_and_columns_by_the_names_that_a_table_does(files,
     for path in (table, pack(tmp_path / "a.tar", members)):
         (row,) = by_id(load(path, columns=["weight", "meta.year", "Score"]))
         assert {key: row[key].item() for key in expected} == expected
+
+
+@pytest.mark.parametrize("form", [as_one_tar, as_csv])
+def test_class_level_is_refused_where_folders_name_no_classes(form, files, tmp_path):
+    with pytest.raises(rl.LoaderError, match="Drop class_level="):
+        load(form(files, tmp_path / "other"), class_level=1)

@@ -58,6 +58,11 @@ def find(roots: Sequence[Location], layout: ImageOptions, limits: Limits) -> tup
         return ImageTableScanner(layout), None
     listing = list_files(roots, endings)
     if not (images := listing.where(lambda name: not name.lower().endswith(LIST_ENDINGS))).names:
+        if layout.class_level is not None:
+            raise LoaderError(
+                f"{listing.base}: it was read as tars or tables, whose labels do not come from folders. Drop "
+                "class_level=, or pass a folder of image files."
+            )
         return (TarScanner if listing.ending_in(tars.ENDINGS).names else ImageTableScanner)(layout), None
     _refuse_lists(listing, images, layout, limits)
     refuse_held_out(roots, images.base, images.names)
