@@ -174,7 +174,18 @@ def sixteen_bits():
     return Image.fromarray(np.full((7, 9), 100 * 257, np.uint16))
 
 
+def grey_tiff(bits, data, white_is_zero=False, signed=False):
+    """Of 4 by 2 pixels. Pillow writes none of these."""
+    tags = {256: 4, 257: 2, 258: bits, 259: 1, 262: 1 - white_is_zero, 273: 8, 278: 2, 279: len(data), 339: 1 + signed}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
 SHOWN = {
+    "12-bit tiff": (lambda: grey_tiff(12, b"\x64\x06\x40" * 4), (100, 100, 100)),
+    "16-bit negative": (lambda: grey_tiff(16, b"\x64" * 16, white_is_zero=True), (155, 155, 155)),
+    "8-bit negative": (lambda: grey_tiff(8, b"\x64" * 8, white_is_zero=True), (155, 155, 155)),
+    "clear 16-bit png": (lambda: encoded(sixteen_bits(), "PNG", transparency=100 * 257), (255, 255, 255)),
     "grey": (lambda: encoded(Image.new("L", (9, 7), 90), "JPEG"), (90, 90, 90)),
     "cmyk": (lambda: encoded(Image.new("CMYK", (9, 7), (255, 0, 55, 0)), "JPEG"), (0, 255, 200)),
     "one bit": (lambda: encoded(Image.new("1", (9, 7), 1), "BMP"), (255, 255, 255)),
@@ -211,6 +222,7 @@ BAD = {
     "postscript": (lambda: encoded(inputs.picture(9, 7), "EPS"), "not an image"),
     "large": (lambda: png_that_claims(12_000, 12_000), "over the limit of 134,217,728.*image_pixels"),
     "huge": (lambda: png_that_claims(60_000, 60_000), "over the limit of 134,217,728.*image_pixels"),
+    "signed bytes": (lambda: grey_tiff(8, b"\xff" * 8, signed=True), "no agreed black and white"),
     "floats": (lambda: encoded(Image.new("F", (9, 7), 0.5), "TIFF"), "no agreed black and white"),
 }
 

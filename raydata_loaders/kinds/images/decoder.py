@@ -7,7 +7,7 @@ import io
 import math
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +41,12 @@ _TRANSPOSES = {
 _MIRRORED = (2, 3, 6, 7)
 _UPSIDE_DOWN = (3, 4, 7, 8)
 _SIDEWAYS = (5, 6, 7, 8)
+# TIFF tags, and values of the last two
+_BITS = 258
+_PHOTOMETRIC = 262
+_SAMPLE_FORMAT = 339
+_WHITE_IS_ZERO = 0
+_SIGNED = 2
 _END_MARKER = b"\xff\xd9"
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # of a baseline, an extended and a progressive JPEG
 
@@ -105,11 +111,23 @@ def _top_of_jpeg(data: bytes, rows: int) -> bytes:
     return data
 
 
-def _in_rgb(image: Image, stored_format: str | None) -> Image:
-    """As a viewer shows it: 16 bits scaled to 8, and white behind what is transparent."""
-    if image.mode.startswith("I;16") or (image.mode == "I" and stored_format == "PPM"):
-        image = pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode in ("I", "F"):
+def _in_8_bits(image: Image, tags: Mapping[int, Any]) -> Image:
+    """Pillow gives deep greys as they are stored, whatever a TIFF's `tags` or a PNG's transparent value say."""
+    stored = np.asarray(image)
+    grey = (stored >> (tags.get(_BITS, (16,))[0] - 8)).astype(np.uint8)
+    if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        grey = 255 - grey
+    if "transparency" in image.info:
+        grey[stored == image.info["transparency"]] = 255
+    return pillow().fromarray(grey)
+
+
+def _in_rgb(image: Image) -> Image:
+    """As a viewer shows it: 12 or 16 bits scaled to 8, and white behind what is transparent."""
+    tags = getattr(image, "tag_v2", {})
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        image = _in_8_bits(image, tags)
+    if image.mode in ("I", "F") or _SIGNED in tags.get(_SAMPLE_FORMAT, ()):
         problem = "its pixels are floats, or signed or 32-bit integers, which have no agreed black and white"
         raise BadData(problem, "Save it with 8 or 16 bits")
     if image.has_transparency_data:
@@ -119,7 +137,7 @@ def _in_rgb(image: Image, stored_format: str | None) -> Image:
 
 def _exact_crop(image: Image, crop: Crop, size: int) -> Image:
     image.load()  # which turns a TIFF upright by itself
-    upright = _in_rgb(_upright(image, _orientation(image)), image.format)
+    upright = _upright(_in_rgb(image), _orientation(image))
     return resized(upright, crop.box(*upright.size), size)
 
 
@@ -144,7 +162,7 @@ def _quick_crop_of_jpeg(image: Image, data: bytes, crop: Crop, size: int, limits
     reduced = image.draft(None, (width // spare, image.height // spare))
     scale = reduced[1][2] / width if reduced else 1
     box = (left * scale, top * scale, right * scale, bottom * scale)
-    return _upright(quickly_resized(_in_rgb(image, image.format), box, size), orientation)
+    return _upright(quickly_resized(_in_rgb(image), box, size), orientation)
 
 
 def check_there(blob: Stretch) -> None:
