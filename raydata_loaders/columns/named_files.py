@@ -201,7 +201,7 @@ def open_named(tables: Catalog, column: str, habits: Habits, root: Location | No
     Like a folder, those are listed each time, so that a changed one is noticed.
     """
     ids = np.arange(tables.index.num_samples)
-    names = Gatherer(tables, stage=False).fetch(ids, [column]).strings(column)
+    names = map(str.strip, Gatherer(tables, stage=False).fetch(ids, [column]).strings(column))
     listing, moved = list_named(tables, names, np.diff(tables.index.starts), habits, root, options)
     refuse_doubts(moved.values())
     files = catalog_of(listing, tables, {}, "named", lambda draft: None)

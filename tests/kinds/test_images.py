@@ -428,3 +428,8 @@ def test_a_tar_finds_its_label_and_columns_by_the_names_that_a_table_does(files,
 def test_class_level_is_refused_where_folders_name_no_classes(form, files, tmp_path):
     with pytest.raises(rl.LoaderError, match="Drop class_level="):
         load(form(files, tmp_path / "other"), class_level=1)
+
+
+def test_spaces_around_a_path_are_no_part_of_it(files, tmp_path):
+    rows = "".join(f"{file.parent.name}, {file}\n" for file in files)
+    assert_same(load(inputs.write(tmp_path / "a.csv", f"label, path\n{rows}")), load(tmp_path / "photos"))
