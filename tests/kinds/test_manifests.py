@@ -381,3 +381,10 @@ def test_a_kaldi_segment_may_end_half_a_second_past_its_recording(opened, long, 
     inputs.write(tmp_path / "segments", "u r 2 3.6 0\n")
     with pytest.raises(rl.LoaderError, match="2 to 3.6 s is past its end"):
         load(script).batch(0)
+
+
+def test_a_speakers_number_that_is_written_two_ways_is_refused_until_the_column_is_named(long, tmp_path):
+    paths = [inputs.write(tmp_path / f"{at}.csv", f"wav,spk\n{long},{name}\n") for at, name in enumerate((19, 19.0))]
+    with pytest.raises(rl.LoaderError, match=r"'19' and '19\.0' as separate speakers.*speaker="):
+        load(paths)
+    assert load(paths, speaker="spk").speakers == ["19", "19.0"]

@@ -81,6 +81,13 @@ def _of_clips(found: inputs.AudioInputs, corpus: SpeechOptions, options: Options
     return open_utterances(clips, None, Sidecars.find(clips, corpus.dialect.encoding), corpus, options)
 
 
+def _alike(speakers: Sequence[str]) -> list[str]:
+    """pandas writes the speaker 19 as 19.0 in a file where another is missing."""
+    known = set(speakers)
+    pairs = ([name, f"{name}.0"] for name in speakers if f"{name}.0" in known)
+    return lookalikes(speakers) or next(pairs, [])
+
+
 def _of_lists(scanner: EntryScanner, paths: Any, corpus: SpeechOptions, options: Options) -> Catalog:
     if unasked := set(corpus.labels).difference(corpus.fields.labels):
         raise LoaderError(f"labels= has {unasked.pop()!r}. Add it to columns=.")
@@ -92,7 +99,7 @@ def _of_lists(scanner: EntryScanner, paths: Any, corpus: SpeechOptions, options:
     catalog = open_utterances(entries, clips, None, corpus, options)
     if corpus.by_folder and (merged := catalog.index.tables["merged folders"]):
         refuse_doubts([Notice("merged_speakers", catalog.shown(0), merged, NAME_THEM)])
-    if corpus.by_folder and (alike := lookalikes(catalog.index.tables["speakers"])):
+    if corpus.by_folder and (alike := _alike(catalog.index.tables["speakers"])):
         problem = f"it has {' and '.join(map(repr, alike))} as separate speakers"
         fix = "Spell them one way or, if they differ, name their column or a function with speaker="
         refuse_doubts([Notice("lookalike_speakers", catalog.shown(0), problem, fix)])
