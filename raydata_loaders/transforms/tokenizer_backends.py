@@ -79,6 +79,11 @@ def _ragged(rows: Sequence[list[int]]) -> Ragged:
     return Ragged(np.fromiter(itertools.chain.from_iterable(rows), np.int32, lengths.sum()), lengths)
 
 
+def _is_trace(name: str, value: Any) -> bool:
+    """Whether a tokenizer's attribute only remembers its earlier calls."""
+    return isinstance(value, dict) and name.lstrip("_").startswith(("cache", "deprecation_warnings"))
+
+
 class Called:
     """A copy of a tokenizer of `transformers` that is written in Python, or that encodes a translation's `target`."""
 
@@ -86,7 +91,9 @@ class Called:
         self.tokenizer = copy.deepcopy(tokenizer)  # Each call changes a tokenizer's settings.
         self.added_tokens = self.tokenizer.added_tokens_decoder
         self._keyword = "text_target" if target else "text"
-        self.exact = [fingerprint_of(self.tokenizer), target]
+        self.encode([""], marked=True)  # This call's settings replace those of the user's last.
+        settings = {name: value for name, value in vars(self.tokenizer).items() if not _is_trace(name, value)}
+        self.exact = [fingerprint_of([type(self.tokenizer), settings]), target]
 
     def encode(self, texts: Texts, marked: bool, words: bool = False) -> tuple[Ragged, int]:
         options = {"add_special_tokens": marked, "is_split_into_words": words, "return_attention_mask": False}

@@ -1,6 +1,7 @@
 """With a Hugging Face tokenizer, sentences have the ids that calling it gives."""
 
 import json
+import sys
 
 import pytest
 import tokenizers
@@ -9,6 +10,7 @@ import transformers
 import raydata_loaders as rl
 from raydata_loaders.transforms.tokenizer import Tokenizer
 from tests import documents as docs
+from tests import processes
 from tests.inputs import write
 from tests.streams import assert_same, by_id
 
@@ -118,6 +120,31 @@ def test_a_python_tokenizers_key_in_the_cache_follows_its_settings_and_not_the_o
     first, second, other = (transformers.ByT5Tokenizer(split_special_tokens=split) for split in (False, False, True))
     first.seen, second.seen, other.seen = {0, 8}, {8, 0}, {0, 8}
     assert Tokenizer(first).exact == Tokenizer(second).exact != Tokenizer(other).exact
+
+
+KEYS = """
+import transformers
+from raydata_loaders.transforms.tokenizer import Tokenizer
+
+class Own(transformers.CTRLTokenizer):
+    pass
+
+letters = {letter: at for at, letter in enumerate(["<s>", "<pad>", "</s>", "<unk>", *"▁act"])}
+fast = transformers.NllbTokenizer(letters, [], src_lang="eng_Latn", tgt_lang="deu_Latn")
+for tokenizer in (transformers.CTRLTokenizer("vocab.json", "merges.txt"), Own("vocab.json", "merges.txt"), fast):
+    key = Tokenizer(tokenizer, target=True).exact
+    tokenizer(["cat", "a cat"], truncation=True, max_length=3, padding=tokenizer.is_fast)
+    assert Tokenizer(tokenizer, target=True).exact == key
+    print(key, Tokenizer(tokenizer).exact)
+"""
+
+
+def test_a_tokenizers_key_in_the_cache_is_the_same_after_its_use_and_in_another_process(tmp_path):
+    write(tmp_path / "vocab.json", json.dumps({"<unk>": 0, "a": 1, "c@@": 2, "at": 3}))
+    write(tmp_path / "merges.txt", "#version: 0.2\na t</w>\n")
+    command = [sys.executable, write(tmp_path / "keys.py", KEYS)]
+    first, second = (processes.run(command, cwd=tmp_path, env={"PYTHONHASHSEED": seed})[1] for seed in "12")
+    assert first == second
 
 
 def test_a_python_tokenizer_whose_code_was_edited_does_not_get_the_cached_ids():
