@@ -159,6 +159,21 @@ def test_a_python_tokenizer_whose_code_was_edited_does_not_get_the_cached_ids():
         assert rows(load({"text": ["cat"]}, tokenizer=edited(word))) == [edited(word)("cat")["input_ids"]]
 
 
+@pytest.mark.parametrize("kind", ["sentences", "tokens"])
+def test_prepare_reuses_nothing_from_a_tokenizer_with_the_same_vocabulary_and_other_rules(kind, tmp_path):
+    path, store = docs.jsonl(tmp_path / "a.jsonl", ["w1 w2"]), tmp_path / "store"
+    for word, written in [("w3", 1), ("w4", 1), ("w4", 0)]:
+        tokenizer = docs.raw_tokenizer("<s> $A </s>")
+        tokenizer.normalizer = tokenizers.normalizers.Replace("w2", word)
+        if kind == "sentences":
+            counts = rl.prepare(load(path, tokenizer=tokenizer), store)
+            found = rows(load(store))
+        else:
+            counts = rl.prepare(rl.token_loader(path, 8, 1, tokenizer, engine="inline"), store)
+            found = docs.documents(rl.token_loader(store, 8, 1, engine="inline"))
+        assert (found, counts["written"]) == ([docs.ids_of(f"<s> w1 {word} </s>")], written)
+
+
 def test_special_tokens_in_a_text_are_split_if_the_tokenizer_says_so():
     backend = docs.raw_tokenizer("$A")
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
