@@ -167,6 +167,16 @@ def test_a_chat_gets_an_end_token_only_if_its_template_writes_none_or_eos_names_
     assert learned(turns("a", "b"), eos="</s>") == ["b<|stop|>", "</s>"]
 
 
+def test_the_last_turn_gets_its_end_token_though_the_template_writes_that_before_each_question():
+    template = "{% for m in messages %}{{ '</s>' if m.role == 'user' else '<|go|>' }}{{ m.content }}{% endfor %}"
+    assert learned(turns("a", "b", "c", "d"), template) == ["b</s>", "d</s>"]
+    assert learned(turns("a", "b</s>"), template) == ["b</s>"]
+    assert learned(turns("a", "b", "c"), template) == ["b</s>"]
+    data, tokenizer = {"messages": [turns("a", "b")]}, tokenizer_with(template)
+    with pytest.raises(rl.LoaderError, match="as when eos= names it"):
+        load(data, tokenizer).load_state_dict(load(data, tokenizer, eos="</s>").state_dict())
+
+
 def test_a_python_tokenizer_gives_the_same_turns():
     tokenizer = transformers.ByT5Tokenizer(chat_template=_headed(end="</s>"))
     messages = turns("Wind?", "Né", "Rain?", "No")

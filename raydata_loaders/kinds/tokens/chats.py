@@ -32,10 +32,11 @@ class Marked(NamedTuple):
     spans: list[Span]
     needs_end: bool  # whether it gets the end token, if it lacks that
     learns_end: bool
+    is_open: bool  # No token closes the assistant's last turn, so an end token further up does not count.
 
 
 class Chats:
-    """With `always_ends`, a chat gets the token `eos` even if its template closes turns with another."""
+    """With `always_ends`, a chat gets the token `eos` exactly if it has none, however its template closes turns."""
 
     def __init__(self, tokenizer: Any, train_on: str, eos: int | None, always_ends: bool) -> None:
         self._sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
@@ -44,7 +45,8 @@ class Chats:
         self._train_on = train_on
         self._eos = eos
         self._always_ends = always_ends
-        self._turns = Turns(self._template, tokenizer.convert_ids_to_tokens(eos or 0))
+        self._eos_text = tokenizer.convert_ids_to_tokens(eos or 0)
+        self._turns = Turns(self._template, self._eos_text)
         # `summary` goes into states and stores, and `exact` keys the cache.
         self.summary = digest([self._template.default, tokenizer.special_tokens_map])
         self.exact = digest([tokenizer.chat_template, always_ends, self._sanitizes])
@@ -95,9 +97,9 @@ class Chats:
             learned = [at for at in (turns[-1:] if self._train_on == "last" else turns) if at not in masked]
             spans, learns_end = self._learned(chat, written, turns, learned), last in learned
         end = max((span[1] for span in written.spans if span), default=0)
-        return Marked(
-            written.text, spans, self._always_ends or not self._turns.special.search(written.text, end), learns_end
-        )
+        is_closed = self._turns.special.search(written.text, end) or written.text.rstrip().endswith(self._eos_text)
+        is_open = last in turns and not (is_closed or self._always_ends)
+        return Marked(written.text, spans, self._always_ends or not is_closed, learns_end, is_open)
 
     def encode(self, chats: Sequence[Marked], tokenizer: Tokenizer) -> tuple[Ragged, np.ndarray]:
         """The ids, and whether each has a label."""
@@ -110,7 +112,7 @@ class Chats:
             first = edges[number]
             for start, stop in own:
                 labelled[first + start : first + stop] = not is_all
-            if chat.needs_end and self._eos not in ids.values[first : edges[number + 1]]:
+            if chat.is_open or (chat.needs_end and self._eos not in ids.values[first : edges[number + 1]]):
                 unended.append(number)
         places = [edges[number + 1] for number in unended]
         lengths = ids.lengths + np.bincount(unended, minlength=len(chats))

@@ -104,8 +104,8 @@ class TokenReader(Reader):
             return " Earlier releases ended each document with the end token, as with eos_first=False."
         if now.stream.get("masks") and not saved.stream.get("masks"):
             return ' Earlier releases passed over the masks of tokenized rows, as with train_on="all".'
-        if now.stream["messages"] and now.stream["tokens"] < saved.stream.get("tokens", 0):
-            return " Earlier releases gave each chat the tokenizer's end token, as when eos= names it."
+        if now.stream["messages"] and now.stream["tokens"] != saved.stream.get("tokens"):
+            return " Earlier releases gave the end token to just those chats that had none, as when eos= names it."
         return super().earlier_defaults(saved, now)
 
     def id_tables(self) -> dict[str, Sequence[str]]:
