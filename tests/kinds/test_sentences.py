@@ -261,3 +261,13 @@ def test_a_tokenizer_cuts_no_text_unless_it_is_asked_to(tmp_path):
     loader = load(data, tokenizer=plain, truncation=True)
     assert [int(row["text_lengths"]) for row in by_id(loader)] == [2, 1]
     assert loader.stats()["counts"]["texts_cut_by_tokenizer"] == 1
+
+
+@pytest.mark.parametrize(("ending", "contents"), [(".jsonl", '{"text": "a"}\n'), (".csv", "text\na\n")])
+def test_tables_are_not_taken_for_aligned_files(ending, contents, tmp_path):
+    paths = {name: inputs.write(tmp_path / f"{name}{ending}", contents) for name in ("en", "de")}
+    with pytest.raises(rl.LoaderError, match=f'en{ending}: it is {ending[1:]}.*format="txt"'):
+        load(paths)
+    with pytest.raises(rl.LoaderError, match="Drop names=, delimiter="):
+        load(paths, format="txt", delimiter=" ", names=["utterance", "text"])
+    assert load(paths, format="txt").num_samples == len(contents.splitlines())

@@ -131,6 +131,9 @@ def _corpus(paths: Any, keywords: Mapping[str, Any]) -> Corpus:
 
 
 def _scan_aligned(paths: Mapping[str, Any], corpus: Corpus, options: Options) -> Catalog:
+    dialect = corpus.dialect
+    if dialect.names or dialect.delimiter or dialect.quoting:
+        raise LoaderError("A line of an aligned file is one value. Drop names=, delimiter= and quoting=.")
     listings = {}
     for name in corpus.text + corpus.columns:
         if name not in paths:
@@ -139,6 +142,11 @@ def _scan_aligned(paths: Mapping[str, Any], corpus: Corpus, options: Options) ->
         listings[name] = list_files([root], None)
         if len(listings[name].names) > 1:
             raise LoaderError(f"{root}: it names several files. Give one file for each key of the dict.")
+        if (kind := dialect.format_of(listings[name].names[0])) != "txt":
+            raise LoaderError(
+                f"{root}: it is {kind}, and a dict of files pairs the lines of plain text. Pass a table in place of "
+                'the dict, or format="txt" if each line is a value as it stands.'
+            )
     files = {name: listing.file(0) for name, listing in listings.items()}
     return scan(AlignedScanner(corpus, files), listings[corpus.text[0]], options)
 
