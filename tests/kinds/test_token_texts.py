@@ -198,3 +198,10 @@ def test_a_readme_among_tables_is_no_document_and_format_takes_tables_as_texts(t
 def test_keywords_that_cannot_work_are_refused_with_the_way_out(options, words, tmp_path):
     with pytest.raises((rl.LoaderError, TypeError), match=words):
         load(docs.jsonl(tmp_path / "a.jsonl", [{"q": "a", "text": "b", "n": 3}]), **options)
+
+
+def test_names_for_a_whole_text_are_refused(tmp_path):
+    path = write(tmp_path / "a.txt", "1\tone\n2\ttwo\n")
+    with pytest.raises(rl.LoaderError, match='a.txt: as plain text.*format="tsv"'):
+        load(path, names=["n", "text"])
+    assert docs.documents(load(path, names=["n", "text"], format="tsv")) == docs.as_bytes(["one", "two"])

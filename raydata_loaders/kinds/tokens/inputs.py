@@ -61,6 +61,11 @@ def _indexes(listing: Listing, bins: Sequence[str], in_flight: int) -> dict[str,
 def _texts_or_tables(roots: Sequence[Location], listing: Listing, dialect: Dialect) -> Listing:
     """Among whole texts, a README or a folder such as `_vendor` is as good as any other. Among tables it is not."""
     if not any(is_table(name, dialect) for name in listing.names):
+        if dialect.names:
+            raise LoaderError(
+                f"{listing.base / listing.names[0]}: as plain text it is one document, and has no columns for names=. "
+                'Drop that, or pass format="tsv" to make each line a row.'
+            )
         return listing
     return folders.only_data(roots, listing, lambda name: not is_table(name, dialect))
 
