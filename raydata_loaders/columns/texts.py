@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from raydata_loaders.arrays import Ragged, bounds, ranges
 from raydata_loaders.columns.cells import bytes_of
+from raydata_loaders.columns.labels import KEEP_LISTS, LIST_AS_TEXT
 from raydata_loaders.columns.vocab import (
     Vocab,
     WordRules,
@@ -28,6 +29,7 @@ from raydata_loaders.columns.vocab import (
 )
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError
+from raydata_loaders.formats.rows import Notify
 from raydata_loaders.options import check_choice, from_keywords
 from raydata_loaders.transforms.tokenizer import NO_TRUNCATION, Tokenizer
 
@@ -47,6 +49,15 @@ class Bytes:
 
 def count_blank(texts: pa.Array) -> int:
     return pc.equal(pc.binary_length(pc.utf8_trim_whitespace(texts)), 0).true_count
+
+
+def notice_lists(name: str, texts: pa.Array, numbers: np.ndarray, notice: Notify) -> None:
+    """Ask about `texts` if most of them spell a list. `numbers` are those of their rows."""
+    listed = pc.match_substring_regex(texts, LIST_AS_TEXT)
+    if 2 * listed.true_count > len(texts):
+        row = int(numbers[pc.index(listed, True).as_py()])
+        fix = f"{KEEP_LISTS}. If brackets and commas belong to the text, pass lists_as_text=True"
+        notice("lists_as_text", f"{name} holds lists that were typed as text", fix, row, listed.true_count)
 
 
 def as_ragged(ids: pa.LargeListArray) -> Ragged:

@@ -205,3 +205,12 @@ def test_names_for_a_whole_text_are_refused(tmp_path):
     with pytest.raises(rl.LoaderError, match='a.txt: as plain text.*format="tsv"'):
         load(path, names=["n", "text"])
     assert docs.documents(load(path, names=["n", "text"], format="tsv")) == docs.as_bytes(["one", "two"])
+
+
+@pytest.mark.parametrize("cell", ["[5, 6, 7]", "[  5   6 101]"])
+def test_ids_that_were_typed_into_cells_are_not_taken_for_text(cell, tmp_path):
+    path = write(tmp_path / "a.csv", f'question,input_ids\nWhich?,"{cell}"\n')
+    with pytest.raises(rl.LoaderError, match="a.csv, line 2: input_ids holds lists.*lists_as_text=True"):
+        load(path, text="input_ids", on_error="skip")
+    assert docs.documents(load(path, text="input_ids", lists_as_text=True)) == docs.as_bytes([cell])
+    assert load(path, 32, prompt="question", text="input_ids").stats()["tokens"] == len(f"Which?{cell}") + 1

@@ -16,7 +16,7 @@ from raydata_loaders.arrays import bounds
 from raydata_loaders.columns import labels
 from raydata_loaders.columns.arrow_types import canonical
 from raydata_loaders.columns.codebook import save_table
-from raydata_loaders.columns.texts import Tokenizing, count_blank
+from raydata_loaders.columns.texts import Tokenizing, count_blank, notice_lists
 from raydata_loaders.columns.vocab import normalized
 from raydata_loaders.errors import BadData
 from raydata_loaders.formats.dialect import Dialect
@@ -174,13 +174,8 @@ class ChunkWriter:
             return self._from_lists(name, values)
         texts = values.cast(_TYPES["text"]).fill_null("")
         self.counts["empty_texts"] += count_blank(texts)
-        listed = pc.match_substring_regex(texts, labels.LIST_AS_TEXT)
-        if 2 * listed.true_count > len(texts) and not self._corpus.lists_as_text:
-            row = table[ROW_NUMBER].filter(listed)[0].as_py()
-            fix = f"{labels.KEEP_LISTS}. If brackets and commas belong to the text, pass lists_as_text=True"
-            self._out.notice(
-                "lists_as_text", f"{name} holds lists that were typed as text", fix, row, listed.true_count
-            )
+        if not self._corpus.lists_as_text:
+            notice_lists(name, texts, table[ROW_NUMBER].to_numpy(), self._out.notice)
         if prefix:
             texts = pc.binary_replace_slice(texts, 0, 0, prefix)
         return tokenizing.split(texts, self.counts)

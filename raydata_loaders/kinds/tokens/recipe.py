@@ -56,6 +56,7 @@ class TokenKeywords(DialectKeywords, total=False):
     dtype: Any
     eos: int | str | None
     eos_first: bool | None
+    lists_as_text: bool
 
 
 class TokenLoaderKeywords(TokenKeywords, LoaderKeywords):
@@ -89,7 +90,10 @@ def _keywords(tokenizer: Any, keywords: TokenKeywords) -> Keywords:
     messages = keywords.get("messages")
     train_on = keywords.get("train_on", "assistant")
     check_choice("train_on", train_on, TRAIN_ON)
-    check_choice("eos_first", keywords.get("eos_first"), (None, True, False))
+    eos_first = keywords.get("eos_first")
+    check_choice("eos_first", eos_first, (None, True, False))
+    lists_as_text = keywords.get("lists_as_text", False)
+    check_choice("lists_as_text", lists_as_text, (True, False))
     for name, column in {"text": text, "messages": messages}.items():
         if not isinstance(column, str) and (column is not None or name == "text"):
             raise TypeError(f"{name} must be the name of one column, not {column!r}")
@@ -105,7 +109,7 @@ def _keywords(tokenizer: Any, keywords: TokenKeywords) -> Keywords:
     eos = end_token(keywords.get("eos"), own)
     chats = None if messages is None else Chats(tokenizer, train_on, eos, keywords.get("eos") is not None)
     dtype = None if keywords.get("dtype") is None else _dtype(keywords["dtype"])
-    return Keywords(text, prompt, messages, dialect, dtype, own, chats, eos, train_on, keywords.get("eos_first"))
+    return Keywords(text, prompt, messages, dialect, dtype, own, chats, eos, train_on, eos_first, lists_as_text)
 
 
 def _columns_in_memory(data: Any, given: Keywords) -> tuple[Any, list[str]]:
@@ -169,8 +173,8 @@ def token_loader(
 
     A batch has `input_ids`, `labels` and `position_ids`, each `[B, seq_len]` int64, as `transformers` takes them. With
     `flatten=True` they are `[1, total]`, beside `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
-    `names`, `encoding`, `delimiter`, `quoting`, `format` and `stray_cr` say how text files are written. See
-    `Loader` for the shared keywords.
+    `names`, `encoding`, `delimiter`, `quoting`, `format` and `stray_cr` say how text files are written.
+    `lists_as_text=True` confirms that cells such as `[5, 6]` are text. See `Loader` for the shared keywords.
     """
     chosen = shared(keywords, TokenLoaderKeywords, batch_size=check_int("batch_size", batch_size))
     seq_len = check_int("seq_len", seq_len, 2)

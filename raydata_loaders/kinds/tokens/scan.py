@@ -44,6 +44,7 @@ class Keywords:
     eos: int | None
     train_on: str
     eos_first: bool | None
+    lists_as_text: bool
 
     @property
     def masked(self) -> bool:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from raydata_loaders.arrays import Ragged, bounds
 from raydata_loaders.columns.arrow_types import canonical
-from raydata_loaders.columns.texts import Bytes
+from raydata_loaders.columns.texts import Bytes, notice_lists
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import File, Listing
 from raydata_loaders.files.text import Text
@@ -79,7 +79,7 @@ class TextScanner(TokenScanner):
         self._of_ids = Ends((), (), keywords.eos, blanks if keywords.tokenizer else ())
 
     def identity(self) -> Any:
-        return [super().identity(), PIECE_BYTES, STRETCH_CHARACTERS]
+        return [super().identity(), self.keywords.lists_as_text, PIECE_BYTES, STRETCH_CHARACTERS]
 
     def reads_in_natural_order(self, listing: Listing) -> bool:
         return all(name.lower().endswith(EXTENSIONS) for name in listing.names)
@@ -162,6 +162,9 @@ class TextScanner(TokenScanner):
         given, count = self.keywords, len(batch.numbers)
         masks = dict(zip(batch.columns.schema.names, map(canonical, batch.columns.columns), strict=True))
         columns = {name: masks.pop(name) for name in (*given.prompt, given.text)}
+        leading = next(iter(columns))  # A list may well be the answer to a prompt.
+        if columns[leading].type == pa.large_string() and not given.lists_as_text:
+            notice_lists(leading, columns[leading], batch.numbers, out.notice)
         bad: dict[int, BadData] = {}
         *prompts, body = (self._column(name, values, bad) for name, values in columns.items())
         filled = [column.type for column in columns.values() if column.null_count < count]
