@@ -97,7 +97,7 @@ class Codebook:
     ) -> Codebook:
         """`listed` has the user's own classes. `draft` is told what is doubtful about the others."""
         if tokenizing and tokenizing.builds_vocab:
-            vocab = most_common(tally.token_counts(), tokenizing.rules or WordRules(), tokenizing.characters)
+            vocab = most_common(tally.token_counts(), tokenizing.rules or WordRules())
             tokenizing = replace(tokenizing, vocab=vocab)
         dtypes = label_dtypes(examples, listed)
         classes = dict(listed)

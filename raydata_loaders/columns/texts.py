@@ -22,10 +22,10 @@ from raydata_loaders.columns.vocab import (
     Vocab,
     WordRules,
     as_json,
+    has_only_characters,
     normalized,
     split_characters,
     split_words,
-    vocab_from,
 )
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError
@@ -64,6 +64,15 @@ def as_ragged(ids: pa.LargeListArray) -> Ragged:
     return Ragged(ids.flatten().cast(pa.int32()).to_numpy(), np.diff(ids.offsets.to_numpy()))
 
 
+def _means_characters(vocab: Vocab | None, has_rules: bool) -> bool:
+    """Whether transcripts are split into characters, if the keywords do not say."""
+    if vocab is None:
+        return not has_rules
+    if vocab.characters is not None:
+        return vocab.characters
+    return has_only_characters(vocab) and (not has_rules or " " in vocab.tokens)
+
+
 @dataclass(frozen=True)
 class Tokenizing:
     """The keywords `tokenizer=` and `vocab=`. `rules` is None if the user gave no dict."""
@@ -87,15 +96,13 @@ class Tokenizing:
         vocab = vocab if isinstance(vocab, Vocab | None) else Vocab.load(vocab)
         characters = False
         if transcripts:
-            tokens = vocab.tokens[2 + 2 * vocab.start_end :] if vocab else ()
-            likely = all(len(token) == 1 for token in tokens) and (tokenizer is None or " " in tokens)
-            characters = given.pop("characters", likely)
+            characters = given.pop("characters", _means_characters(vocab, tokenizer is not None))
             check_choice("characters", characters, (True, False))
         rules = None if tokenizer is None else from_keywords(WordRules, "tokenizer option", given)
         for name in ("lowercase", "start_end"):
             if vocab and name in given and given[name] != getattr(vocab, name):
                 raise LoaderError(f"The vocabulary was built with {name}={getattr(vocab, name)}. Drop tokenizer=.")
-        return cls(characters, rules, None, vocab_from(vocab and as_json(vocab), characters))
+        return cls(characters, rules, None, vocab)
 
     @property
     def lowercase(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -101,10 +101,13 @@ class Vocab:
 
     pad_id = 0
     unknown_id = 1
-    _split: Callable[[pa.Array, bool], pa.Array] = staticmethod(split_words)
 
-    def __init__(self, tokens: Iterable[str], *, lowercase: bool = False, start_end: bool = False) -> None:
+    def __init__(
+        self, tokens: Iterable[str], *, lowercase: bool = False, start_end: bool = False, characters: bool | None = None
+    ) -> None:
+        """`characters` says whether the transcripts that it was counted from were split into those, or into words."""
         self.tokens = tuple(tokens)
+        self.characters = characters
         self.lowercase, self.start_end = bool(lowercase), bool(start_end)
         special = _special(self.start_end)
         self._ids = {token: number for number, token in enumerate(self.tokens) if isinstance(token, str)}
@@ -122,7 +125,8 @@ class Vocab:
 
     def encode(self, text: str) -> list[int]:
         """The ids that a loader with this vocabulary gives `text`."""
-        words = self._split(pa.array([text], pa.large_string()), self.lowercase)[0].as_py()
+        split = split_characters if self.characters else split_words
+        words = split(pa.array([text], pa.large_string()), self.lowercase)[0].as_py()
         ids = [self._ids.get(word, self.unknown_id) for word in words]
         return [2, *ids, 3] if self.start_end else ids
 
@@ -131,7 +135,9 @@ class Vocab:
         return [self.tokens[number] for number in map(int, ids) if number > self.pad_id]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        text = json.dumps({"format": _FORMAT, "version": _VERSION, **as_json(self)}, ensure_ascii=False, indent=0)
+        known = {} if self.characters is None else {"characters": self.characters}
+        saved = {"format": _FORMAT, "version": _VERSION, **known, **as_json(self)}
+        text = json.dumps(saved, ensure_ascii=False, indent=0)
         location = resolve(path)
         refuse_scratch(location)
         location.write_bytes(text.encode())
@@ -146,28 +152,29 @@ class Vocab:
                 raise ValueError("it is another kind of JSON")
             if saved["version"] > _VERSION:
                 raise ValueError(f"it has version {saved['version']}, so upgrade raydata-loaders")
-            return cls(saved["tokens"], lowercase=saved["lowercase"], start_end=saved["start_end"])
+            vocab = cls(saved["tokens"], lowercase=saved["lowercase"], start_end=saved["start_end"])
+            # No word is a space, which tells the characters in a file that does not say.
+            vocab.characters = saved.get("characters", (" " in vocab._ids and has_only_characters(vocab)) or None)
+            return vocab
         except (ValueError, KeyError, TypeError, RecursionError, LoaderError) as error:
             raise LoaderError(
                 f"{location}: this cannot be read as a vocabulary ({error}). Pass a file from Vocab.save()."
             ) from None
 
 
-class Characters(Vocab):
-    """A vocabulary whose tokens are characters."""
-
-    _split = staticmethod(split_characters)
+def has_only_characters(vocab: Vocab) -> bool:
+    return all(len(token) == 1 for token in vocab.tokens[len(_special(vocab.start_end)) :])
 
 
-def vocab_from(saved: Mapping[str, Any] | None, characters: bool) -> Vocab | None:
-    return None if saved is None else (Characters if characters else Vocab)(**saved)
+def vocab_from(saved: Mapping[str, Any] | None, characters: bool | None) -> Vocab | None:
+    return None if saved is None else Vocab(**saved, characters=characters)
 
 
 def as_json(vocab: Vocab) -> dict[str, Any]:
     return {"lowercase": vocab.lowercase, "start_end": vocab.start_end, "tokens": list(vocab.tokens)}
 
 
-def most_common(counts: pa.Table, rules: WordRules, characters: bool) -> Vocab:
+def most_common(counts: pa.Table, rules: WordRules) -> Vocab:
     """By falling count and then by code point, so the result does not depend on how the text was split."""
     special = _special(rules.start_end)
     wanted = pc.and_not(
@@ -175,4 +182,4 @@ def most_common(counts: pa.Table, rules: WordRules, characters: bool) -> Vocab:
     )
     ranked = counts.filter(wanted).sort_by([("count", "descending"), ("token", "ascending")])["token"]
     tokens = [*special, *ranked[: rules.max_size].to_pylist()][: rules.max_size]
-    return (Characters if characters else Vocab)(tokens, lowercase=rules.lowercase, start_end=rules.start_end)
+    return Vocab(tokens, lowercase=rules.lowercase, start_end=rules.start_end)

@@ -168,7 +168,7 @@ class SentenceReader(Reader):
 
     @functools.cached_property
     def _vocab(self) -> Vocab | None:
-        return vocab_from(self.catalog.index.tables["vocab"], characters=False)
+        return vocab_from(self.catalog.index.tables["vocab"], characters=None)
 
     def tables(self) -> dict[str, Any]:
         labels = self.catalog.index.tables["labels"]
