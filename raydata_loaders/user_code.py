@@ -11,9 +11,10 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from raydata_loaders.digests import digest
 Names = tuple[str, ...]
 
 _PLAIN = (str, bytes, bytearray, int, float, complex, range, slice, PurePath, np.generic, np.dtype)
+_CONTAINERS = (set, frozenset, dict, list, tuple, deque, MappingProxyType, MappingView)
 # Where decorators, methods, properties, partials and regular expressions keep what they were made of.
 _WRAPPED = ("__wrapped__", "__func__", "fget", "func", "args", "keywords", "pattern")
 
@@ -143,12 +145,9 @@ class _Walk:
     def _parts(self, value: Any, names: Names) -> Iterable[Any]:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return value.shape, value.dtype, crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
-        if isinstance(value, set | frozenset):
-            return sorted(self.mark(item, names) for item in value)
-        if isinstance(value, dict):
-            return *value, *value.values()
-        if isinstance(value, list | tuple):
-            return value
+        if isinstance(value, _CONTAINERS):
+            is_more = isinstance(value, defaultdict) or self._follows(type(value).__module__)
+            return *self._items(value, names), *((type(value), _attributes(value)) if is_more else ())
         if isinstance(value, CodeType):
             return value.co_code, value.co_names, value.co_consts
         if isinstance(value, ModuleType | type | FunctionType):
@@ -159,6 +158,11 @@ class _Walk:
         if self._follows(type(value).__module__):
             return type(value), attributes
         return self._of_library(value, attributes, names)
+
+    def _items(self, value: Any, names: Names) -> Iterable[Any]:
+        if isinstance(value, set | frozenset):
+            return sorted(self.mark(item, names) for item in value)
+        return (*value, *value.values()) if isinstance(value, Mapping) else value
 
     def _of_library(self, value: Any, attributes: dict[str, Any], names: Names) -> Iterable[Any]:
         """Of the parsed flags, say, only those that are used."""

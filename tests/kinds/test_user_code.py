@@ -34,15 +34,29 @@ WAYS = [
     ("", "", "int(os.environ['WIDTH'])"),
     ("NAME = 'WIDTH'", "", "int(os.getenv(NAME))"),
     ("import pandas; frame = pandas.DataFrame({'width': [os.environ['WIDTH']]})", "", "int(frame['width'][0])"),
+    ("import collections; widths = collections.deque([os.environ['WIDTH']])", "", "int(widths[0])"),
+    ("import types; sizes = types.MappingProxyType({'a': os.environ['WIDTH']})", "", "int(sizes['a'])"),
+    ("widths = {'a': os.environ['WIDTH']}.values()", "", "int(min(widths))"),
+    ("from my_format.sizes import by_name", "", "by_name['a']"),
+    ("from my_format.sizes import layout", "", "layout.width()"),
     ("import torch; width = torch.tensor(int(os.environ['WIDTH']))", "", "int(width)"),
 ]
 
-SIZES = """import functools
+SIZES = """import collections, functools, typing
 WIDTH = {}
 cached = functools.cache(lambda: WIDTH)
 
 class Header:
     width = property(lambda self: WIDTH)
+
+class Layout(typing.NamedTuple):
+    name: str
+
+    def width(self):
+        return WIDTH
+
+layout = Layout("a")
+by_name = collections.defaultdict(lambda: WIDTH)
 """
 
 
