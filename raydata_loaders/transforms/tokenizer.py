@@ -47,6 +47,12 @@ def _vocabulary(backend: Native | Called) -> tuple[str, int]:
     return digest(vocab), max(vocab.values(), default=-1) + 1
 
 
+def _encodes_in_its_own_way(tokenizer: Any) -> bool:
+    """Whether a class from outside `transformers` stands between a call and the backend."""
+    methods = (getattr(tokenizer, name, None) for name in ("__call__", "_encode_plus", "_batch_encode_plus"))
+    return any(method and not method.__module__.startswith("transformers.") for method in methods)
+
+
 def has_target_language(tokenizer: Any) -> bool:
     """Whether it encodes a translation's target in another way than its source. Marian's has a model for each."""
     return bool(getattr(tokenizer, "tgt_lang", None)) or hasattr(tokenizer, "spm_target")
@@ -75,7 +81,7 @@ class Tokenizer:
         if truncation and (of_transformers or not getattr(backend, "truncation", None)):
             raise LoaderError(NO_TRUNCATION)
         self._called = None
-        if of_transformers and (target or not is_native):
+        if of_transformers and (target or not is_native or _encodes_in_its_own_way(tokenizer)):
             self._called = Called(tokenizer, target)
         else:
             backend = getattr(backend, "_tokenizer", backend)  # inside a class such as `ByteLevelBPETokenizer`

@@ -85,7 +85,7 @@ def _is_trace(name: str, value: Any) -> bool:
 
 
 class Called:
-    """A copy of a tokenizer of `transformers` that is written in Python, or that encodes a translation's `target`."""
+    """A copy of a tokenizer of `transformers` that encodes with Python code, or encodes a translation's `target`."""
 
     def __init__(self, tokenizer: Any, target: bool) -> None:
         self.tokenizer = copy.deepcopy(tokenizer)  # Each call changes a tokenizer's settings.

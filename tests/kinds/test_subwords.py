@@ -174,6 +174,17 @@ def test_prepare_reuses_nothing_from_a_tokenizer_with_the_same_vocabulary_and_ot
         assert (found, counts["written"]) == ([docs.ids_of(f"<s> w1 {word} </s>")], written)
 
 
+def test_a_subclass_of_a_fast_tokenizer_has_its_say():
+    class Lower(transformers.PreTrainedTokenizerFast):
+        def __call__(self, text, **options):
+            return super().__call__([each.lower() for each in text], **options)
+
+    tokenizer = Lower(tokenizer_object=docs.raw_tokenizer("<s> $A </s>"), eos_token="</s>")
+    expected = [docs.ids_of("<s> w1 w2 </s>")]
+    assert rows(load({"text": ["W1 w2"]}, tokenizer=tokenizer)) == expected
+    assert docs.documents(rl.token_loader({"text": ["W1 w2"]}, 8, 1, tokenizer, engine="inline")) == expected
+
+
 def test_special_tokens_in_a_text_are_split_if_the_tokenizer_says_so():
     backend = docs.raw_tokenizer("$A")
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
