@@ -129,3 +129,10 @@ def test_opening_a_loader_does_not_look_up_each_prompt_that_is_too_long(monkeypa
         patched.setattr(TokenReader, "skipped", None)
         loader = load(columns, text="text", prompt="q", on_error="skip", max_errors=None)
     assert [item["place"] for item in loader.stats()["skipped"]] == [f"record {number}" for number in range(1, 10, 2)]
+
+
+def test_a_dicts_masks_that_do_not_apply_are_no_part_of_its_state():
+    def loader(**masks):
+        return rl.token_loader({"ids": [[5, 6, 7, 2]], **masks}, 4, 1, text="ids", train_on="all", engine="inline")
+
+    assert loader(labels=[[-100, -100, 7, 2]]).state_dict() == loader().state_dict()

@@ -15,9 +15,14 @@ from raydata_loaders.errors import BadData
 from raydata_loaders.kinds.tokens.ends import item_of_each
 
 ATTENTION = "attention_mask"
-MASKS = ("labels", "label_mask", "assistant_masks", "completion_mask", ATTENTION)
+_MASKS = ("labels", "label_mask", "assistant_masks", "completion_mask", ATTENTION)
 
 _IGNORE = 'Mend it. To learn every token, pass train_on="all"'
+
+
+def mask_names(train_on: str) -> tuple[str, ...]:
+    """The masks that apply."""
+    return (ATTENTION,) if train_on == "all" else _MASKS
 
 
 def masks_nothing(masks: Any, ids: Any) -> bool:

@@ -22,7 +22,7 @@ from raydata_loaders.index.metadata import Beside
 from raydata_loaders.kinds.tokens import inputs
 from raydata_loaders.kinds.tokens.chats import TRAIN_ON, Chats
 from raydata_loaders.kinds.tokens.file_scan import FileScanner
-from raydata_loaders.kinds.tokens.masks import MASKS, masks_nothing
+from raydata_loaders.kinds.tokens.masks import mask_names, masks_nothing
 from raydata_loaders.kinds.tokens.messages import BESIDE, storable
 from raydata_loaders.kinds.tokens.reader import TokenReader
 from raydata_loaders.kinds.tokens.scan import Keywords
@@ -123,7 +123,8 @@ def _columns_in_memory(data: Any, given: Keywords) -> tuple[Any, list[str]]:
 
     if (own := column(names[-1])) is None:
         return data, names
-    others = {name: column(name) for name in (BESIDE if given.messages else MASKS) if name not in names}
+    beside = BESIDE if given.messages else mask_names(given.train_on)
+    others = {name: column(name) for name in beside if name not in names}
     others = {name: values for name, values in others.items() if values is not None}
     if not given.messages:
         return data, names + [name for name, mask in others.items() if not masks_nothing(mask, own)]

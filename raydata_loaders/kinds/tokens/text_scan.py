@@ -26,7 +26,7 @@ from raydata_loaders.kinds.tokens import inputs
 from raydata_loaders.kinds.tokens.chat_scan import scan_chats
 from raydata_loaders.kinds.tokens.documents import Documents
 from raydata_loaders.kinds.tokens.ends import Ends, item_of_each, repeated
-from raydata_loaders.kinds.tokens.masks import ATTENTION, MASKS, apply_masks, count_hidden
+from raydata_loaders.kinds.tokens.masks import ATTENTION, apply_masks, count_hidden, mask_names
 from raydata_loaders.kinds.tokens.scan import LABELLED, Keywords, Seen, TokenMeta, TokenScanner, bad_rows
 from raydata_loaders.transforms.tokenizer import name_the_end
 
@@ -146,7 +146,7 @@ class TextScanner(TokenScanner):
         """Those that the table has, if it holds ids."""
         given = self.keywords
         records = Records(piece.file, given.dialect, out.limits)
-        names = [ATTENTION] if given.train_on == "all" else MASKS
+        names = mask_names(given.train_on)
 
         def among(columns: Sequence[str]) -> list[str]:
             others = (name for name in names if name not in (*given.prompt, given.text))
