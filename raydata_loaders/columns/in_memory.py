@@ -16,7 +16,7 @@ from raydata_loaders.columns.cells import nested_lists
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import Listing
 from raydata_loaders.files.locks import local_lock
-from raydata_loaders.formats.names import find_column, find_columns
+from raydata_loaders.formats.names import find_column, find_columns, in_order
 from raydata_loaders.formats.torch_files import as_column
 from raydata_loaders.index.cache import Cache
 from raydata_loaders.index.parts import FileRef
@@ -92,9 +92,7 @@ def _table_column(values: Any) -> pa.Array:
     if isinstance(values, list | tuple) and values and all(getattr(row, "ndim", 0) for row in values):
         rows = list(map(_dense, values))
         return pa.LargeListArray.from_arrays(bounds(list(map(len, rows))), _of_array(np.concatenate(rows)))
-    if isinstance(values, str):
-        raise TypeError("it is one string, not a column")
-    return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+    return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(in_order("a column", values))
 
 
 def spill_table(data: Any, wanted: Sequence[str] | None, options: Options) -> Listing:
@@ -133,7 +131,7 @@ def spill_corpus(data: Any, wanted: Sequence[str], options: Options) -> Listing:
     arrays = {}
     for name, key in zip(wanted, chosen, strict=True):
         try:
-            rows = (as_numpy(row) for row in as_numpy(data[key]))
+            rows = (as_numpy(row) for row in as_numpy(in_order("a column", data[key])))
             arrays[name] = pa.array([row.tolist() if isinstance(row, np.ndarray | np.generic) else row for row in rows])
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             raise LoaderError(f"In the dict, {key!r} cannot be read ({error}). Give all its rows one type.") from None

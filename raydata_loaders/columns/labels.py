@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from raydata_loaders.columns.numerals import as_numbers, dtype_of, is_number, spelling
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import composed
+from raydata_loaders.formats.names import in_order
 from raydata_loaders.notices import Notice
 
 LIST_AS_TEXT = r"""^\s*\[\s*(['"].*['"]|[-+.0-9][-+.,0-9e\s]*)\s*\]\s*$"""
@@ -172,14 +173,18 @@ def review_classes(where: str, name: str, classes: Sequence[str]) -> Iterator[No
         yield Notice("lists_as_labels", where, f"the label column {name!r} holds lists that were typed as text", fix)
 
 
+def _class_names(name: str, classes: Any) -> list[str]:
+    """A class's id is its place. So a dict from names to ids will do only if it has them in that order."""
+    if not (isinstance(classes, Mapping) and list(classes.values()) == list(range(len(classes)))):
+        in_order(f"labels[{name!r}], whose order gives the ids,", classes)
+    return [composed(str(int(label) if isinstance(label, bool) else label)) for label in classes]
+
+
 def listed(labels: Any, columns: Sequence[str]) -> dict[str, list[str]]:
     """The user's `labels=`, checked."""
     if not isinstance(labels, Mapping | None):
         raise TypeError(f"labels must be a dict from column to a list of names, not {labels!r}")
-    tables = {
-        name: [composed(str(int(label) if isinstance(label, bool) else label)) for label in classes]
-        for name, classes in (labels or {}).items()
-    }
+    tables = {name: _class_names(name, classes) for name, classes in (labels or {}).items()}
     for name, classes in tables.items():
         if (columns and name not in columns) or len(set(classes)) < len(classes):
             raise LoaderError(f"labels[{name!r}] must list distinct names for one of columns={columns}.")

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.files import compression
 from raydata_loaders.files.text import codec_name
+from raydata_loaders.formats.names import in_order
 from raydata_loaders.options import check_choice, keywords_of, strings
 
 _TEXT = {".txt": "txt", ".tsv": "tsv", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
@@ -58,6 +59,8 @@ class Dialect:
         return cls(**keywords_of(DialectKeywords, keywords))
 
     def __post_init__(self) -> None:
+        if not isinstance(self.names, str):
+            in_order("names", self.names)
         object.__setattr__(self, "names", strings("names", self.names) if self.names else None)
         object.__setattr__(self, "encoding", codec_name(self.encoding) if self.encoding else None)
         check_choice("quoting", self.quoting, (None, True, False))

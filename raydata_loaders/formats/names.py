@@ -18,6 +18,13 @@ class NoColumn(BadData):
     pass
 
 
+def in_order(what: str, values: Any) -> Any:
+    """`values`, unless a loop over them would give keys, letters, or another order in each process."""
+    if isinstance(values, Mapping | set | frozenset | str | bytes):
+        raise TypeError(f"{what} must be a list in a fixed order, not a {type(values).__name__}")
+    return values
+
+
 def folded(name: str) -> str:
     return re.sub(r"[\s_]+", " ", composed(name)).strip().casefold()
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.formats.names import find_columns
+from raydata_loaders.formats.names import find_columns, in_order
 
 # From ids `[N]` to a value for each.
 Lookup = Callable[[np.ndarray], Any]
@@ -69,8 +69,8 @@ class Beside:
         """`records` gives the samples' rows, counted from 1."""
         if name not in self._data:
             return None
-        given = self._data[name]
         try:
+            given = in_order("a column", self._data[name])
             values = pa.table({name: given.tolist() if hasattr(given, "detach") else given}).combine_chunks()
         except (pa.ArrowException, TypeError, OverflowError) as error:
             raise LoaderError(f"In the dict, {name!r} cannot be read ({error}). Give all its rows one type.") from None

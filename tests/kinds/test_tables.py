@@ -367,3 +367,25 @@ def test_a_map_whose_keys_and_values_differ_in_type_is_located_and_stored(key, v
     assert loader.metadata("m")["m"].to_pylist() == expected
     rl.prepare(loader, tmp_path / "store")
     assert rl.sentence_loader(tmp_path / "store", 2, engine="inline").num_samples == 3
+
+
+@pytest.mark.parametrize("values", [{0: 7, 1: 9}, {7, 9}, "79", b"79"])
+def test_a_column_in_memory_is_not_read_as_its_keys_or_letters(values):
+    data = {"text": ["a", "b"], "y": values}
+    for call in (
+        lambda: load(data),
+        lambda: rl.sentence_loader(data, columns="y", engine="inline"),
+        lambda: rl.sentence_loader(data, engine="inline").metadata("y"),
+    ):
+        with pytest.raises(rl.LoaderError, match=f"'y' cannot be read .*list.*, not a {type(values).__name__}"):
+            call()
+
+
+def test_classes_and_names_that_have_no_order_are_refused(tmp_path):
+    data = {"kind": ["cat", "dog"]}
+    for classes in ({"cat", "dog"}, {"dog": 1, "cat": 0}):
+        with pytest.raises(TypeError, match=r"labels\['kind'\], whose order gives the ids, must be a .*list"):
+            load(data, columns="kind", labels={"kind": classes})
+    assert whole(data, columns="kind", labels={"kind": {"dog": 0, "cat": 1}})["kind"].tolist() == [1, 0]
+    with pytest.raises(TypeError, match="names must be a .*list"):
+        load(inputs.write(tmp_path / "a.csv", "1,2\n"), names={"x", "y"})
