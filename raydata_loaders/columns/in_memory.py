@@ -77,7 +77,8 @@ def _dense(values: Any) -> np.ndarray:
     """Of a tensor or an array, in its own dtype. bfloat16 becomes its bits."""
     if hasattr(values, "detach"):
         return as_column(values.cpu(), "the tensor").values
-    return np.asarray(values, values.dtype.newbyteorder("="))
+    convert = np.ma.asarray if np.ma.is_masked(values) else np.asarray  # Arrow makes nulls of what is masked.
+    return convert(values, values.dtype.newbyteorder("="))
 
 
 def _of_array(values: np.ndarray) -> pa.Array:
@@ -91,7 +92,8 @@ def _table_column(values: Any) -> pa.Array:
         return _of_array(_dense(values))
     if isinstance(values, list | tuple) and values and all(getattr(row, "ndim", 0) for row in values):
         rows = list(map(_dense, values))
-        return pa.LargeListArray.from_arrays(bounds(list(map(len, rows))), _of_array(np.concatenate(rows)))
+        join = np.ma.concatenate if any(map(np.ma.is_masked, rows)) else np.concatenate
+        return pa.LargeListArray.from_arrays(bounds(list(map(len, rows))), _of_array(join(rows)))
     return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(in_order("a column", values))
 
 

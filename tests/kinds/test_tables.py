@@ -389,3 +389,10 @@ def test_classes_and_names_that_have_no_order_are_refused(tmp_path):
     assert whole(data, columns="kind", labels={"kind": {"dog": 0, "cat": 1}})["kind"].tolist() == [1, 0]
     with pytest.raises(TypeError, match="names must be a .*list"):
         load(inputs.write(tmp_path / "a.csv", "1,2\n"), names={"x", "y"})
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN")
+@pytest.mark.parametrize("form", [lambda rows: rows, list, lambda rows: rows[:, 1]])
+def test_what_a_masked_array_hides_is_null(form):
+    values = form(np.ma.masked_equal([[1.5, -999], [2.5, 3.5]], -999))
+    np.testing.assert_array_equal(whole({"x": values})["x"], np.ma.array(values).filled(np.nan))
