@@ -61,7 +61,7 @@ def as_numpy(value: Any) -> Any:
 
 def _spill_arrow(recipe: str, table: pa.Table, options: Options) -> Listing:
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, table.schema) as writer:
+    with pa.ipc.new_file(sink, table.schema, options=pa.ipc.IpcWriteOptions(unify_dictionaries=True)) as writer:
         writer.write_table(table, 8192)
     contents = sink.getvalue()
     return spill(recipe, [(".arrow", lambda: contents)], options)

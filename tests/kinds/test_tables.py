@@ -396,3 +396,9 @@ def test_classes_and_names_that_have_no_order_are_refused(tmp_path):
 def test_what_a_masked_array_hides_is_null(form):
     values = form(np.ma.masked_equal([[1.5, -999], [2.5, 3.5]], -999))
     np.testing.assert_array_equal(whole({"x": values})["x"], np.ma.array(values).filled(np.nan))
+
+
+def test_a_table_in_memory_may_have_other_categories_in_each_chunk():
+    table = pa.concat_tables(pa.table({"kind": pa.array([name]).dictionary_encode()}) for name in ("dog", "cat"))
+    for data in (table, {"kind": table["kind"]}):
+        assert whole(data, columns="kind")["kind"].tolist() == [1, 0]
