@@ -141,7 +141,7 @@ def _converted(column: pa.ChunkedArray, field: Field, wanted: Field) -> pa.Array
         return numerals.as_numbers(one_array(column), wanted.dtype)
     if (field.kind, wanted.kind) == (ARRAY, NESTED):  # All of its lists are empty.
         return pc.if_else(column.is_null(), None, pa.scalar(b"[]", pa.large_binary()))
-    if field.unit != wanted.unit and {field.unit, wanted.unit} <= PER_SECOND.keys():
+    if field.unit != wanted.unit and field.is_time:
         cells = to_cells(field, column)
         return to_arrow(wanted, cells._replace(values=_in_unit(cells.values, field, wanted.unit)))
     if field.dtype in (wanted.dtype, ""):

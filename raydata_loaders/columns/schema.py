@@ -55,6 +55,10 @@ class Field:
         return batch_key(self.name)
 
     @property
+    def is_time(self) -> bool:
+        return self.unit in PER_SECOND
+
+    @property
     def varies(self) -> bool:
         return self.kind == ARRAY and self.shortest != self.longest
 
@@ -71,10 +75,11 @@ class Field:
         return self.name, self.kind, self.dtype, self.item, None if self.ragged else self.longest
 
     def __str__(self) -> str:
+        values = f"{self.dtype} times in {self.unit}" if self.is_time else self.dtype
         if self.kind != ARRAY:
-            return _NAMES.get(self.kind, self.dtype)
+            return _NAMES.get(self.kind, values)
         shape = ", ".join(map(str, ["*" if self.varies else self.longest, *self.item]))
-        return f"{self.dtype} [{shape}]" if self.dtype else "empty lists"
+        return f"{values} [{shape}]" if self.dtype else "empty lists"
 
 
 ROW_FIELD = Field(ROW, NUMBER, "uint32")
@@ -125,7 +130,7 @@ def settled(field: Field) -> Field:
 
 def _common_unit(one: Field, other: Field) -> str:
     """Of two units of time the finer, or else the finest in which all of the times fit int64."""
-    if one.unit == other.unit or not {one.unit, other.unit} <= PER_SECOND.keys():
+    if one.unit == other.unit or not one.is_time:
         return one.unit if one.unit == other.unit else ""
     most = min(max(PER_SECOND[one.unit], PER_SECOND[other.unit]), (1 << 63) // max(one.seconds, other.seconds, 1))
     return next((unit for unit in reversed(PER_SECOND) if PER_SECOND[unit] <= most), "s")
@@ -148,7 +153,8 @@ def _common(one: Field, other: Field) -> Field | None:
             return replace(full, shortest=0)
     is_whole = one.unit == other.unit == WHOLE
     promoted = (one.loose or other.loose or is_whole) and {one.dtype, other.dtype} == {"int64", "float64"}
-    if (one.kind, one.item) != (other.kind, other.item) or not (one.dtype == other.dtype or promoted):
+    is_alike = (one.kind, one.item, one.is_time) == (other.kind, other.item, other.is_time)
+    if not (is_alike and (one.dtype == other.dtype or promoted)):
         return None
     joined = replace(
         one,

@@ -402,3 +402,12 @@ def test_a_table_in_memory_may_have_other_categories_in_each_chunk():
     table = pa.concat_tables(pa.table({"kind": pa.array([name]).dictionary_encode()}) for name in ("dog", "cat"))
     for data in (table, {"kind": table["kind"]}):
         assert whole(data, columns="kind")["kind"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("odd", [pa.int64(), pa.date64()])
+def test_times_are_not_joined_with_numbers_whose_unit_is_unknown(odd, tmp_path):
+    for name, kind in zip("abc", [odd, pa.timestamp("ms"), pa.timestamp("ns")], strict=True):
+        pyarrow.feather.write_feather(pa.table({"t": pa.array([86_400_000], kind)}), tmp_path / f"{name}.arrow")
+    with pytest.raises(rl.LoaderError, match="a.arrow: it does not fit b.arrow: .*'t' has int64 .* times in ns"):
+        load(tmp_path)
+    assert whole(tmp_path, on_error="skip")["t"].tolist() == [86_400_000 * 10**6, 86_400_000]

@@ -31,7 +31,7 @@ from raydata_loaders.kinds.tables import tensor_files
 from raydata_loaders.kinds.tables.origins import PartOrigin, is_shard
 from raydata_loaders.kinds.tables.shards import scan_shard
 
-_VERSION = 3  # Raise it when this scan alone would give another result for the same files.
+_VERSION = 4  # Raise it when this scan alone would give another result for the same files.
 CHUNK_BYTES = 32 << 20
 # Each piece of an Arrow stream reads through those before it, so only a huge one is cut.
 _PIECE_BYTES = {"parquet": 32 << 20, "arrow": 1 << 30}
@@ -185,7 +185,7 @@ class TableScanner(Scanner):
             if any(found.samples for found in pieces)
         }
         kinds = {
-            number: frozenset((field.layout[:4], field.declared and field.longest) for field in parts[0].fields)
+            number: frozenset((f.layout[:4], f.is_time, f.declared and f.longest) for f in parts[0].fields)
             for number, parts in schemas.items()
         }
         counts, model, common = Counter(kinds.values()), "", None
