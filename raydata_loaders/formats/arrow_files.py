@@ -137,17 +137,16 @@ class Parquet(_Columnar):
         reader = _parquet(stream)
         return reader, reader.schema_arrow
 
-    def _int96_unit(self, reader: Any, stream: BinaryIO, groups: list[int], paths: list[Path]) -> str:
+    def _int96_unit(self, reader: Any, stream: BinaryIO, groups: list[int], leaves: Sequence[int]) -> str:
         """Arrow reads Spark's INT96 times in ns, where a year such as 9999 wraps round. If there is one, in us."""
-        names = [each.path for each in reader.schema if each.physical_type == "INT96" and (each.path,) in paths]
-        if not names:
+        times = [leaf for leaf in leaves if reader.schema.column(leaf).physical_type == "INT96"]
+        if not times:
             return "ns"
         coarse = _parquet(stream, metadata=reader.metadata, coerce_int96_timestamp_unit="us")
-        for batch in coarse.iter_batches(row_groups=groups, columns=names, use_threads=False):
-            if any(
-                (pc.max(pc.abs(times.view(pa.int64()))).as_py() or 0) > (1 << 63) // 1000 for times in batch.columns
-            ):
-                return "us"
+        for batch in coarse.reader.iter_batches(_BATCH_ROWS, groups, times, use_threads=False):
+            for leaf in (leaf for column in batch.columns for leaf in leaves_of(column)):
+                if (pc.max(pc.abs(leaf.view(pa.int64()))).as_py() or 0) > (1 << 63) // 1000:
+                    return "us"
         return "ns"
 
     def _batches(self, reader: Any, stream: BinaryIO, paths: list[Path], start: int, stop: int) -> Iterator[Any]:
@@ -169,7 +168,7 @@ class Parquet(_Columnar):
         # Each column that is read has a buffer of its own.
         room = _REMOTE_BUFFER_BYTES if self.file.location.remote else _BUFFER_BYTES
         buffer_size = min(1 << 20, max(4096, room // max(1, len(leaves))))
-        unit = self._int96_unit(reader, stream, mine, paths)
+        unit = self._int96_unit(reader, stream, mine, leaves)
         reader = _parquet(stream, buffer_size, metadata=reader.metadata, coerce_int96_timestamp_unit=unit)
         yield from reader.iter_batches(rows, mine, names, use_threads=False)
 

@@ -411,3 +411,12 @@ def test_times_are_not_joined_with_numbers_whose_unit_is_unknown(odd, tmp_path):
     with pytest.raises(rl.LoaderError, match="a.arrow: it does not fit b.arrow: .*'t' has int64 .* times in ns"):
         load(tmp_path)
     assert whole(tmp_path, on_error="skip")["t"].tolist() == [86_400_000 * 10**6, 86_400_000]
+
+
+@pytest.mark.parametrize(("key", "wrap"), [("x.end", lambda time: {"n": 1, "end": time}), ("x", lambda time: [time])])
+def test_a_far_date_of_spark_does_not_wrap_round_in_a_struct_or_a_list(key, wrap, tmp_path):
+    far = datetime.datetime(9999, 12, 31)
+    table = pa.table({"x": [wrap(far)]})
+    pq.write_table(table, tmp_path / "a.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    since = far - datetime.datetime(1970, 1, 1)
+    assert whole(tmp_path)[key].item() == since // datetime.timedelta(microseconds=1)
