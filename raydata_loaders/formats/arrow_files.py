@@ -26,6 +26,7 @@ _WORST_BYTES = 64 << 20  # of a batch in which every row has the longest value o
 _BUFFER_BYTES = 4 << 20  # for all columns of a local file together
 _REMOTE_BUFFER_BYTES = 256 << 20  # Filling a buffer takes a request.
 _ASSUMED_BYTES = 1 << 16
+_MESSAGE = b"\xff\xff\xff\xff"  # Each one of an Arrow stream begins so.
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -202,6 +203,7 @@ class Ipc(_Columnar):
     """Arrow's file format, which Feather is, or its stream format, which `datasets` writes."""
 
     what = "an Arrow file"
+    _lost: BadData | None = None
 
     def _open(self, stream: BinaryIO) -> tuple[Any, pa.Schema]:
         indexed = stream.read(6) == b"ARROW1"
@@ -227,16 +229,18 @@ class Ipc(_Columnar):
             try:
                 batch = reader.read_next_batch()
             except StopIteration:
+                if offset >= start and stream.read(len(_MESSAGE)) == _MESSAGE:
+                    self._lost = BadData("another Arrow stream follows the end mark", "Give each stream its own file")
                 return
             if offset >= start:
                 yield batch
-        self._unfinished = offset == self.file.size == stop
+        if offset == self.file.size == stop:
+            problem = "the Arrow stream has no end mark, so its writer may have stopped here"
+            self._lost = BadData(problem, "Write it again, and close the writer")
 
     def blocks(self, wanted: Wanted, start: int, stop: int) -> Iterator[RecordBlock]:
-        """What an unfinished stream lacks counts as one bad row, so `on_error="skip"` gives the rows that it has."""
-        self._unfinished = False
+        """What a stream lacks, or hides behind its end, is one bad row. So `on_error="skip"` gives the others."""
+        self._lost = None
         yield from super().blocks(wanted, start, stop)
-        if self._unfinished:
-            problem = "the Arrow stream has no end mark, so its writer may have stopped here"
-            lost = BadData(problem, "Write it again, and close the writer")
-            yield from in_blocks([(self.count + 1, lost)], wanted.names, strings=False)
+        if self._lost:
+            yield from in_blocks([(self.count + 1, self._lost)], wanted.names, strings=False)

@@ -420,3 +420,11 @@ def test_a_far_date_of_spark_does_not_wrap_round_in_a_struct_or_a_list(key, wrap
     pq.write_table(table, tmp_path / "a.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
     since = far - datetime.datetime(1970, 1, 1)
     assert whole(tmp_path)[key].item() == since // datetime.timedelta(microseconds=1)
+
+
+def test_a_second_arrow_stream_in_one_file_is_not_lost_in_silence(tmp_path):
+    save_stream({"x": np.arange(4)}, path := tmp_path / "a.arrow")
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.raises(rl.LoaderError, match="a.arrow, record 5: another Arrow stream follows"):
+        load(path)
+    assert whole(path, on_error="skip")["x"].tolist() == [0, 1, 2, 3]
