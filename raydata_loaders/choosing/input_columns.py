@@ -31,7 +31,7 @@ from raydata_loaders.index.store.scan import list_shards
 from raydata_loaders.options import Options, strings
 from raydata_loaders.runtime.catalogs import scan
 
-_VERSION = 2  # Raise it when this scan alone would give another result for the same files.
+_VERSION = 3  # Raise it when this scan alone would give another result for the same files.
 _NUMBER = "#record"
 _CHUNK_ROWS = 1 << 14
 _CHUNK_BYTES = 4 << 20

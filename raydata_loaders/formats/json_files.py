@@ -35,6 +35,9 @@ class _Picker:
         self.wanted, self._names = wanted, names
         self.paths = [self._spelling(name, head) for name in wanted.names]
         self._sought = list(zip(wanted.names, self.paths, strict=True))
+        # A record that lacks one of these is searched for it. If the first ones lack "a.b", it may yet be nested.
+        unseen = (name for name in wanted.optional if "." in name and not any(find_path(name, each) for each in head))
+        self.searched = {*wanted.required, *unseen}
 
     @staticmethod
     def _spelling(name: str, head: Sequence[Any]) -> Path:
@@ -46,11 +49,10 @@ class _Picker:
         try:
             return _follow(record, path)
         except (KeyError, TypeError):
-            if name in self.wanted.optional:
-                return None
-        if (other := find_path(name, record)) is None:
+            other = find_path(name, record) if name in self.searched else None
+        if other is None and name in self.wanted.required:
             raise no_column(name, dotted(record))
-        return _follow(record, other)
+        return None if other is None else _follow(record, other)
 
     def __call__(self, record: Any) -> Sequence[Any] | BadData:
         required, optional = self.wanted
@@ -165,8 +167,10 @@ class Json(Format):
         paths = [path if _has(parsed.fields.schema, path) else None for path in pick.paths]
         columns = select(parsed.fields, paths, pick.wanted.names)
         # To Arrow a key that is missing, or spelt another way, is the same as null.
-        for place, column in enumerate(columns.columns[: len(pick.wanted.required)]):
-            for line in parsed.lines.filter(pc.is_null(column)).to_pylist() if column.null_count else ():
+        for place, (name, column) in enumerate(zip(pick.wanted.names, columns.columns, strict=True)):
+            if not (column.null_count and name in pick.searched):
+                continue
+            for line in parsed.lines.filter(pc.is_null(column)).to_pylist():
                 values = pick(self._load(line))
                 if isinstance(values, BadData) or values[place] is not None:
                     return None

@@ -395,3 +395,13 @@ def test_bad_input_is_named_when_the_loader_is_made(kind, tmp_path):
             wrong()
     for given in (torch.tensor([5, 3, 5]), pa.chunked_array([[3], [5]]), {3, 5}, np.array([3, 5], np.uint8)):
         assert sorted(ids(loader.select(given))) == [3, 5]
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "json"])
+def test_a_nested_field_that_the_first_records_of_a_file_lack_is_found(ending, tmp_path):
+    records = [{"text": "a", "meta": {} if 0 < n < 50 else {"lang": "en"}} for n in range(52)]
+    for number, part in enumerate([records[:1], records[1:]]):
+        text = json.dumps(part) if ending == "json" else "\n".join(map(json.dumps, part))
+        inputs.write(tmp_path / f"data/{number}.{ending}", text)
+    loader = rl.sentence_loader(tmp_path / "data", engine="inline")
+    assert loader.metadata("meta.lang")["meta.lang"].to_pylist() == [each["meta"].get("lang") for each in records]
