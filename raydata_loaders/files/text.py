@@ -76,6 +76,10 @@ class Text:
             self.limits.check("line_length", (at - offset) / 4, "the length of a line")
         return self.file.size
 
+    def is_end(self, stop: int) -> bool:
+        """Whether no later range has a line, if one stops at this byte."""
+        return not self.splittable or self._line_start(stop) == self.file.size
+
     def lines_before(self, offset: int, most: int) -> int:
         """How many lines begin before the byte at `offset`, counting up to `most`."""
         return sum(1 for _ in itertools.islice(self.lines(0, offset), most)) if offset else 0

@@ -170,8 +170,9 @@ class Delimited(Format):
             may_have_title = not (start or header_line) and needed > 1 and delimiter != " "
             title = self._doubtful_title(delimiter, quoted, len(header)) if may_have_title else None
             rows = self._cells(lines, delimiter, quoted, needed)
-            rows = self._without_blanks(rows, len(header), quoted, stop == self.file.size)
-            for number, cells in _without_totals(rows) if stop == self.file.size and needed > 1 else rows:
+            is_last = self.text.is_end(stop)
+            rows = self._without_blanks(rows, len(header), quoted, is_last)
+            for number, cells in _without_totals(rows) if is_last and needed > 1 else rows:
                 if isinstance(cells, BadData):
                     yield number, cells
                 elif header_line and needed > 1 and _repeats(cells, header):

@@ -428,3 +428,11 @@ def test_a_second_arrow_stream_in_one_file_is_not_lost_in_silence(tmp_path):
     with pytest.raises(rl.LoaderError, match="a.arrow, record 5: another Arrow stream follows"):
         load(path)
     assert whole(path, on_error="skip")["x"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_row_of_totals_is_found_wherever_pieces_end(encoding, tmp_path, monkeypatch):
+    path = inputs.write(tmp_path / "a.tsv", "name\tx\na\t1\nb\t2\nTotal\t3\n".encode(encoding))
+    monkeypatch.setattr(scan, "_TEXT_PIECE_BYTES", path.stat().st_size - 2)
+    with pytest.raises(rl.LoaderError, match="line 4: it looks like a row of totals"):
+        load(path)
