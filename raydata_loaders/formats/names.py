@@ -46,6 +46,12 @@ def no_column(name: str, header: Sequence[str]) -> NoColumn:
     )
 
 
+def two_spellings(one: str, other: str) -> tuple[str, str, str]:
+    """The kind, the problem and the fix of a notice."""
+    problem = f"some rows have the column {one!r} and others {other!r}"
+    return "respelt_columns", problem, "Spell it one way, or list one of them in columns=, which then stands for both"
+
+
 def find_columns(wanted: Sequence[str], header: Sequence[str]) -> list[int]:
     """Where each wanted column is. One that is missing is an error."""
     places = []

@@ -93,6 +93,7 @@ class Records:
         self._partitions = _partitions(file.name)
         self.typed = self._format.typed  # If not, each of the file's own values is a string.
         self.counts = self._format.counts  # After reading, what to add to the loader's counts.
+        self.respelt: dict[str, str] = {}  # After `all_columns`, the late keys that it took for others, with those.
 
     @property
     def count(self) -> int:
@@ -110,10 +111,16 @@ class Records:
     def all_columns(self, start: int, stop: int) -> list[str]:
         """`columns()`, and the keys that later records of JSON have in a range. Finding those takes a pass over it."""
         names = self.columns()
-        known, late = set(map(folded, names)), dict[str, None]()
+        exact = set(names)
+        known = {folded(name): name for name in names}
+        late: dict[str, None] = {}
         for key in self._format.keys(start, stop):
-            if key not in late and folded(key) not in known:
+            if key in late or key in exact:
+                continue
+            if (name := known.get(folded(key))) is None:
                 late[key] = None
+            else:
+                self.respelt[key] = name
             if len(late) > _MOST_LATE_KEYS:
                 raise BadData(f"its records have more than {_MOST_LATE_KEYS:,} different keys", "Name some in columns=")
         return [*names, *late]

@@ -436,3 +436,19 @@ def test_a_row_of_totals_is_found_wherever_pieces_end(encoding, tmp_path, monkey
     monkeypatch.setattr(scan, "_TEXT_PIECE_BYTES", path.stat().st_size - 2)
     with pytest.raises(rl.LoaderError, match="line 4: it looks like a row of totals"):
         load(path)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"1.csv": "Price\n" + "1.5\n" * 40, "2.csv": "price\n2.5\n"},
+        {"1.jsonl": '{"Price": 1.5}\n' * 40, "2.jsonl": '{"price": 2.5}\n'},
+        {"1.jsonl": '{"Price": 1.5}\n' * 40 + '{"price": 2.5}\n'},
+    ],
+)
+def test_a_column_that_is_spelt_in_two_ways_loses_no_value(files, tmp_path):
+    for name, text in files.items():
+        inputs.write(tmp_path / name, text)
+    with pytest.raises(rl.LoaderError, match="the column 'Price' and others 'price'.* columns="):
+        load(tmp_path)
+    assert whole(tmp_path, columns="price")["price"].tolist() == [1.5] * 40 + [2.5]

@@ -16,7 +16,7 @@ from raydata_loaders.columns.numerals import is_number, spelling
 from raydata_loaders.columns.schema import ARRAY, BYTES, NUMBER, ROW, TEXT, Field, Schema, dense
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import BadData, LoaderError, first_few
-from raydata_loaders.formats.names import find_column
+from raydata_loaders.formats.names import find_column, folded, two_spellings
 from raydata_loaders.index.array_file import Arrays
 from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
@@ -177,6 +177,16 @@ def _numbers_among_text(catalog: Catalog) -> Iterator[Notice]:
             yield Notice("numbers_among_text", _where(catalog), problem, fix)
 
 
+def _respelt(catalog: Catalog, fields: Sequence[Field]) -> Iterator[Notice]:
+    """Columns whose names differ only as those of one column may, and which each lack the other's rows."""
+    firsts: dict[str, Field] = {}
+    for field in fields:
+        first = firsts.setdefault(folded(field.name), field)
+        if first is not field and first.nulls + field.nulls >= catalog.index.num_samples:
+            kind, problem, fix = two_spellings(first.name, field.name)
+            yield Notice(kind, _where(catalog), problem, fix)
+
+
 def review(catalog: Catalog, choice: Choice, settled: Sequence[str]) -> Iterator[Notice]:
     """What is doubtful about the choice. The user has listed the classes of the columns `settled`."""
     for field in choice.fields:
@@ -186,6 +196,7 @@ def review(catalog: Catalog, choice: Choice, settled: Sequence[str]) -> Iterator
     # A store was prepared from a loader, whose columns and classes stand.
     if not (choice.named or catalog.about.prepared):
         yield from _numbers_among_text(catalog)
+        yield from _respelt(catalog, choice.fields)
     for name, classes in choice.labels().items():
         if name not in settled and name not in catalog.index.tables.get("labels", {}):
             yield from label_rules.review_classes(_where(catalog), name, classes)

@@ -20,7 +20,7 @@ from raydata_loaders.columns.schema import NUMBERS, ROW, ROW_FIELD, TEXT, Schema
 from raydata_loaders.errors import BadData, LoaderError
 from raydata_loaders.files.listing import File
 from raydata_loaders.formats.dialect import EXTENSIONS, Dialect, ending_of
-from raydata_loaders.formats.names import NoColumn
+from raydata_loaders.formats.names import NoColumn, two_spellings
 from raydata_loaders.formats.records import Records
 from raydata_loaders.index.assembly import read_spans
 from raydata_loaders.index.catalog import Places
@@ -72,6 +72,8 @@ def _chunks(
     chunks, numbers, size = list[Chunk](), list[np.ndarray](), 0
     # A record of JSON that lacks a key has a null there, unless the user named that key.
     optional = records.all_columns(piece.start, piece.stop) if named is None and loose and records.typed else ()
+    for late, first in records.respelt.items():
+        out.notice(*two_spellings(first, late))
     for rows, columns in records.batches(() if optional else named, out.reject, piece.start, piece.stop, optional):
         chunks.append(chunk_of(columns, loose, not records.typed))
         numbers.append(rows)
