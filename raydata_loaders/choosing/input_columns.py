@@ -14,6 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata_loaders.arrays import groups
+from raydata_loaders.columns import numerals
+from raydata_loaders.columns.cells import one_array
 from raydata_loaders.columns.codebook import load_table, packed_schema, save_table, unpacked_schema
 from raydata_loaders.columns.store_as_file import AsFile
 from raydata_loaders.errors import BadData, LoaderError, first_few
@@ -36,7 +38,9 @@ _NUMBER = "#record"
 _CHUNK_ROWS = 1 << 14
 _CHUNK_BYTES = 4 << 20
 _PIECE_BYTES = 16 << 20
-_SPELT = {b"spelt": b"1"}  # A field's metadata, if its type is that of the numbers which its cells spell.
+_SPELT = b"spelt"  # In the metadata of a field whose cells are text with no type: the spellings that they have
+_KEEP = "keep"
+_DTYPES = {pa.int64(): "int64", pa.float64(): "float64", pa.bool_(): "bool"}
 
 
 def _typed(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
@@ -49,8 +53,14 @@ def _typed(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.A
     return column.cast(kind)
 
 
+def _as_in_a_table(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
+    if column.type == pa.string() and kind in _DTYPES:
+        return numerals.as_numbers(column, _DTYPES[kind])
+    return _typed(column, kind)
+
+
 def _spelt_type(cells: pa.ChunkedArray) -> pa.DataType:
-    """The cells of a CSV file are numbers only if those spell them again, so "007" and "1.10" stay text."""
+    """For `keep`, the cells of a CSV file are numbers only if those spell them again, so "007" and "1.10" stay text."""
     if cells.type != pa.string():  # The name of a folder gave it.
         return cells.type
     if pc.all(pc.equal(cells, "")).as_py():
@@ -63,9 +73,19 @@ def _spelt_type(cells: pa.ChunkedArray) -> pa.DataType:
     return pa.string()
 
 
+def _spelt_field(who: str, name: str, cells: pa.ChunkedArray) -> pa.Field:
+    if who == _KEEP:
+        return pa.field(name, _spelt_type(cells), metadata={_SPELT: ""})
+    return pa.field(name, pa.null(), metadata={_SPELT: " ".join(numerals.spellings(one_array(cells.cast("string"))))})
+
+
 def _joined(who: str, name: str, fields: Sequence[pa.Field]) -> pa.Field:
-    if any(field.metadata == _SPELT and field.type == pa.string() for field in fields):
-        fields = [field.with_type(pa.string()) if field.metadata == _SPELT else field for field in fields]
+    """For a choice, cells are the numbers that they are in a table's batch."""
+    spelt = [field for field in fields if _SPELT in (field.metadata or {})]
+    seen = {spelling for field in spelt for spelling in field.metadata[_SPELT].decode().split()}
+    if seen or any(field.type == pa.string() for field in spelt):
+        kind = pa.type_for_alias(numerals.dtype_of(seen) or "string")
+        fields = [field.with_type(kind) if _SPELT in (field.metadata or {}) else field for field in fields]
     try:
         return pa.unify_schemas([pa.schema([field]) for field in fields], promote_options="permissive").field(0)
     except pa.ArrowException as error:
@@ -89,10 +109,17 @@ class _Copier(Scanner):
         self._names, self._dialect, self._texts = list(names), dialect, list(texts)
 
     def identity(self) -> Any:
-        return [self.recipe, self._names, self._dialect.options(), self._texts, _VERSION]
+        return [self.recipe, self._names, self._dialect.options(), self._texts, self._who, _VERSION]
 
     def pieces(self, name: str, size: int) -> list[tuple[int, int]]:
         return self._dialect.pieces(name, size, _PIECE_BYTES)
+
+    def _is_spelt(self, records: Records, name: str) -> bool:
+        return not records.typed and name not in self._texts
+
+    def _cells(self, records: Records, name: str, column: pa.Array) -> pa.Array:
+        blank_is_null = self._who != _KEEP and self._is_spelt(records, name) and column.type == pa.string()
+        return numerals.without_blanks(column) if blank_is_null else column
 
     def _tables(self, records: Records, piece: Piece) -> Iterator[pa.Table]:
         waiting: list[pa.RecordBatch] = []
@@ -100,7 +127,8 @@ class _Copier(Scanner):
         names = list(dict.fromkeys([*self._texts, *self._names])) if form == "txt" else self._names
         required, optional = ([], names) if form in ("json", "jsonl") else (names, [])
         for numbers, columns in records.batches(required, quiet, piece.start, piece.stop, optional):
-            batch = pa.record_batch([*map(columns.column, self._names), pa.array(numbers)], [*self._names, _NUMBER])
+            cells = [self._cells(records, name, columns[name]) for name in self._names]
+            batch = pa.record_batch([*cells, pa.array(numbers)], [*self._names, _NUMBER])
             is_full = sum(map(len, waiting)) >= _CHUNK_ROWS or sum(each.nbytes for each in waiting) >= _CHUNK_BYTES
             if waiting and (is_full or batch.schema != waiting[0].schema):
                 yield pa.Table.from_batches(waiting)
@@ -119,13 +147,14 @@ class _Copier(Scanner):
             ) from None
 
     def _copy(self, piece: Piece, out: PartWriter) -> Found:
-        records, form = Records(piece.file, self._dialect, out.limits), self._dialect.format_of(piece.file.name)
+        records = Records(piece.file, self._dialect, out.limits)
         header, chunks, rows = records.columns(), [], 0
         absent = [name for name in self._names if find_column(name, header) is None]
         for table in self._tables(records, piece):
-            fields = [table.schema.field(name) for name in self._names]
-            if form in ("csv", "tsv"):
-                fields = [pa.field(name, _spelt_type(table[name]), metadata=_SPELT) for name in self._names]
+            fields = [
+                _spelt_field(self._who, name, table[name]) if self._is_spelt(records, name) else table.field(name)
+                for name in self._names
+            ]
             absent = [name for name in absent if table[name].null_count == len(table)]
             chunks.append((table[_NUMBER][-1].as_py(), save_table(out, table), packed_schema(pa.schema(fields))))
             rows += len(table)
@@ -182,6 +211,7 @@ class Kept:
 
     names: Sequence[str] = ()
     copies: Catalog | None = None
+    for_choice: bool = False
 
     @classmethod
     def open(cls, reader: Reader | None, names: Sequence[str], options: Options) -> Kept:
@@ -196,8 +226,8 @@ class Kept:
         if not copied:
             return cls(names)
         if dialect is None:
-            raise _lacks(reader.catalog.places.base, "keep", copied[0], list(held))
-        return cls(names, copy_columns(reader, copied, dialect, options, "keep"))
+            raise _lacks(reader.catalog.places.base, _KEEP, copied[0], list(held))
+        return cls(names, copy_columns(reader, copied, dialect, options, _KEEP))
 
     @property
     def types(self) -> str | None:
@@ -207,6 +237,7 @@ class Kept:
         """The records with these ascending `numbers`."""
         assert self.copies and self.types
         types, own = unpacked_schema(self.types), self.copies.index.tables["chunks"][name]
+        typed = _as_in_a_table if self.for_choice else _typed
         while len(numbers):
             last, before, ref = own[min(len(own) - 1, bisect.bisect_left(own, numbers[0], key=lambda chunk: chunk[0]))]
             wanted, numbers = np.split(numbers, [max(1, int(numbers.searchsorted(last, side="right")))])
@@ -219,7 +250,7 @@ class Kept:
                 )
             table = table.take(rows)
             try:
-                yield pa.table([_typed(table[field.name], field.type) for field in types], schema=types)
+                yield pa.table([typed(table[field.name], field.type) for field in types], schema=types)
             except pa.ArrowException as error:
                 raise LoaderError(
                     f"{shown}: {first_few(types.names)} does not fit one type ({error}). Mend it."

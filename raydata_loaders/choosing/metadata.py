@@ -118,7 +118,7 @@ class Metadata:
             unread = "Check the name" + ", or add it to columns=" * bool(reader.catalog.about.options.get("columns"))
             raise self._unknown(name, way_out=stored if reader.catalog.about.prepared else unread)
         try:
-            kept = Kept([own], copy_columns(reader, [own], dialect, self._options, "the choice"))
+            kept = Kept([own], copy_columns(reader, [own], dialect, self._options, "the choice"), for_choice=True)
         except LoaderError:
             header = [*header_of(reader, dialect, first), *(reader.beside.names() if reader.beside else ())]
             if find_column(own, header) is None:

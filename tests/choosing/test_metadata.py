@@ -405,3 +405,28 @@ def test_a_nested_field_that_the_first_records_of_a_file_lack_is_found(ending, t
         inputs.write(tmp_path / f"data/{number}.{ending}", text)
     loader = rl.sentence_loader(tmp_path / "data", engine="inline")
     assert loader.metadata("meta.lang")["meta.lang"].to_pylist() == [each["meta"].get("lang") for each in records]
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN")
+@pytest.mark.parametrize(("ending", "mark"), [("csv", ";"), ("txt", "\t")])
+def test_a_cell_means_the_same_whether_or_not_the_loader_reads_its_column(ending, mark, tmp_path):
+    cells = {
+        "text": {"a": "a", "b": "b", "c": "c"},
+        "n": {"1": 1, "2": 2, "3": 3},
+        "score": {"0.50": 0.5, "1e-05": 1e-5, "nan": None},
+        "comma": {"1": 1.0, "2,5": 2.5, "NA": None},
+        "flag": {"True": True, "": None, "False": False},
+        "lang": {"en": "en", "": None, "NA": "NA"},
+        "zip": {"12": "12", "007": "007", "x": "x"},
+    }
+    for number, row in enumerate(zip(*cells.values(), strict=True)):
+        inputs.write(tmp_path / f"data/{number}.{ending}", f"{mark.join(cells)}\n{mark.join(row)}\n")
+    paths = sorted((tmp_path / "data").iterdir())
+    loaders = [
+        rl.sentence_loader(paths, engine="inline"),
+        rl.table_loader(paths, 3, columns=["n", "score"], engine="inline"),
+    ]
+    for loader in loaders:
+        found = loader.metadata(list(cells)).drop_columns("id").to_pydict()
+        assert found == {name: list(values.values()) for name, values in cells.items()}
+        assert ids(loader.filter(col("score") > 0.1)) == [0] and ids(loader.filter(col("lang") != "en")) == [2]
