@@ -38,7 +38,9 @@ def as_arrow(values: Any) -> pa.Array:
 
 
 def plain(values: pa.Array) -> pa.Array:
-    """Most of Arrow's functions take no dictionary."""
+    """Most of Arrow's functions take no dictionary, and no float16."""
+    if pa.types.is_float16(values.type):
+        return values.cast(pa.float32())
     return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
 
 

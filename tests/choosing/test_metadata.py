@@ -430,3 +430,8 @@ def test_a_cell_means_the_same_whether_or_not_the_loader_reads_its_column(ending
         found = loader.metadata(list(cells)).drop_columns("id").to_pydict()
         assert found == {name: list(values.values()) for name, values in cells.items()}
         assert ids(loader.filter(col("score") > 0.1)) == [0] and ids(loader.filter(col("lang") != "en")) == [2]
+
+
+def test_a_column_of_float16_can_be_filtered():
+    loader = rl.table_loader({"x": np.array([0.25, 0.75], np.float16)}, 2, engine="inline")
+    assert ids(loader.filter(col("x") > 0.5)) == [1]
