@@ -79,7 +79,7 @@ def _plan(
 ) -> Iterator[_Shard]:
     """`source` is the checksum of another store that the samples come from."""
     index, costs = reader.catalog.index, storage.file_bytes
-    common = [SHARD_VERSION, index.about.recipe, index.about.options, storage.key, shuffled]
+    common = [SHARD_VERSION, index.about.recipe, index.about.options, index.about.how, storage.key, shuffled]
     # Files in another place may have the same names, sizes and times, and other contents.
     common += [str(reader.catalog.places.base), reader.catalog.places.base.endpoint]
     # A lone input may stand for more than its own bytes, as the first of some aligned files does.

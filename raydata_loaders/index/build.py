@@ -70,9 +70,10 @@ def open_catalog(scanner: Scanner, listing: Listing, cache: Cache, options: Opti
         refuse_nothing(draft)
         scanner.merge(draft, run)
 
-    how: Any = _how(scanner, options)
+    about = About(scanner.recipe, scanner.options(), _how(scanner, options))
+    how: Any = about.how
     for _ in range(_LINKED_TRIES):
-        arrays = cached_index(how, listing, cache, About(scanner.recipe, scanner.options()), fill)
+        arrays = cached_index(how, listing, cache, about, fill)
         catalog = Catalog(arrays, Places(listing.base, cache), options.limits)
         linked = catalog.index.tables.get(LINKED, {})
         if are_unchanged(linked):

@@ -72,6 +72,7 @@ class About:
 
     recipe: str
     options: dict[str, Any]  # those that the scan depended on
+    how: str = ""  # a digest of all else that it did, such as its version, its limits and a tokenizer's rules
     data: str = ""  # a digest of the files' names, sizes and sample counts
     contents: str | None = None  # and one of those of their bytes that the scan read
     files: int = 0

@@ -112,7 +112,8 @@ def _origins(reader: Reader, ids: np.ndarray) -> dict[str, pa.Array]:
 def _settings(reader: Reader) -> str:
     catalog, base = reader.catalog, reader.catalog.places.base
     store = read_manifest(base).checksum if is_store(base) else None
-    return digest([catalog.about.recipe, reader.settings(), catalog.index.tables.get(LINKED), store, base.endpoint])
+    scan = [catalog.about.recipe, catalog.about.how, catalog.index.tables.get(LINKED)]
+    return digest([scan, reader.settings(), store, base.endpoint])
 
 
 class _OfFiles(OrderedSamples):

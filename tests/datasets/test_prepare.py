@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import raydata_loaders as rl
-from tests import inputs, processes
+from raydata_loaders.index import build
+from tests import documents, inputs, processes
 from tests.streams import assert_same, by_id, ids
 from tests.test_stored import V2
 
@@ -238,3 +239,28 @@ def test_a_change_in_the_second_of_two_aligned_files_reaches_the_state_and_the_s
         assert_same(rl.sentence_loader(tmp_path / "store", engine="inline"), raw)
     with pytest.raises(rl.LoaderError, match="contents differ"):
         raw.load_state_dict(states[0])
+
+
+@pytest.mark.parametrize("form", ["store", "parquet"])
+def test_a_rerun_follows_a_tokenizer_whose_rules_changed_and_whose_vocabulary_did_not(form, tmp_path):
+    from tokenizers import normalizers
+
+    path, out = inputs.write(tmp_path / "a.txt", "w1 colour\n"), tmp_path / "out"
+    for word in ("w2", "w3"):
+        tokenizer = documents.raw_tokenizer()
+        tokenizer.normalizer = normalizers.Replace("colour", word)
+        rl.prepare(rl.sentence_loader(path, tokenizer=tokenizer, engine="inline"), out, format=form)
+        loader = (rl.sentence_loader if form == "store" else rl.table_loader)(out, batch_size=1, engine="inline")
+        assert loader.batch(0)["text"].tolist() == [tokenizer.encode(f"w1 {word}").ids]
+
+
+@pytest.mark.parametrize("form", ["store", "parquet"])
+def test_nothing_is_reused_from_a_release_that_scanned_in_another_way(form, tmp_path, monkeypatch):
+    raw = inputs.corpus(tmp_path / "raw")
+
+    def reused():
+        return rl.prepare(rl.sentence_loader(raw, engine="inline"), tmp_path / "out", format=form)["reused"]
+
+    assert not reused() and reused()
+    monkeypatch.setattr(build, "_SCAN_VERSION", build._SCAN_VERSION + 1)
+    assert not reused()

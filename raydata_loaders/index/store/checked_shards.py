@@ -28,7 +28,7 @@ _RAGGED_GROUP_BYTES = 8192
 _RAGGED_PIECE = 8192
 _MARK_NAME = "crc32"
 
-SHARD_VERSION = 2  # It is in the key of each shard, so a store of a later version can keep them.
+SHARD_VERSION = 2  # It is in the key of each shard.
 CHECKSUMS = "checksums"
 
 
