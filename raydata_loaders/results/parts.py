@@ -16,6 +16,7 @@ from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
 from raydata_loaders.index.store.folder import delete_files
 from raydata_loaders.results.samples import KeyedFile, OrderedSamples
+from raydata_loaders.results.tables import Widths
 
 NOTES = ".prepare"  # The folder with a note for each finished part. Readers of Parquet pass over it.
 
@@ -44,6 +45,7 @@ class ResultPart:
     types: str | None = None
     file: str | None = None
     bytes: int = 0
+    widths: Widths = field(default_factory=dict)
     layout: Any = None  # the encoder's own, JSON-able
     shard: Any = field(default=None, compare=False)  # and what it needs for the end of this run only
 

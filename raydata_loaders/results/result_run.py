@@ -25,14 +25,14 @@ from raydata_loaders.options import Scope
 from raydata_loaders.results.encoders import Encoder
 from raydata_loaders.results.parts import Planner, ResultPart, delete_notes, part_rows, read_notes
 from raydata_loaders.results.samples import OrderedSamples, samples_of
-from raydata_loaders.results.tables import Output
+from raydata_loaders.results.tables import Output, Widths
 from raydata_loaders.results.tasks import Parts, Writer, cut
 from raydata_loaders.runtime.calls import progress, runner
 from raydata_loaders.runtime.engines import on_ray, workers_of
 from raydata_loaders.runtime.pool import Pool
 from raydata_loaders.runtime.ray import cluster
 
-_VERSION = 1  # Raise it when a part would get other rows, or its note another form. All parts are then redone.
+_VERSION = 2  # Raise it when a part would get other rows, or its note another form. All parts are then redone.
 
 
 def _how(maker: BlockMaker, kept: Kept) -> str:
@@ -73,6 +73,7 @@ class _Run:
         how = _how(maker, kept)
         self._planner = Planner([each._replace(key=digest([how, each.key])) for each in self._samples.inputs()])
         self._parts: dict[int, ResultPart] = {}
+        self._widths = Widths()
         self.skipped = list(maker.batches.skipped())
         self.reused = 0
         self.computed = 0
@@ -95,6 +96,7 @@ class _Run:
         self.skipped += part.bad
         enforce_budget(self.skipped, options.on_error, options.max_errors)
         ids = self._samples.ids(start, start + min(part.samples, self._samples.batch_rows))
+        writer.output.add_widths(self._widths, part.widths, ids)
         self._writer = replace(writer, types=writer.output.joined(writer.types, unpacked_schema(str(part.types)), ids))
 
     def _begin(self, count: int) -> None:

@@ -21,6 +21,8 @@ from raydata_loaders.transforms.padding import Values
 
 _UNFIT = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
+Widths = dict[str, list[int]]  # of each array in a padded batch, the axes that no lengths cut
+
 
 def _lists(lengths: np.ndarray | list[int], items: pa.Array, nulls: np.ndarray | None = None) -> pa.Array:
     mask = pa.array(nulls) if nulls is not None and nulls.any() else None
@@ -121,7 +123,16 @@ class Output:
             fields[name] = common
         return pa.schema(fields)
 
-    def _table(self, draft: BatchDraft, samples: OrderedSamples, widths: dict[str, int] | None) -> pa.Table:
+    def add_widths(self, known: Widths, widths: Widths, ids: np.ndarray) -> None:
+        """Add those of the samples `ids`. One that differs from batch to batch holds padding."""
+        for name, own in widths.items():
+            if known.setdefault(name, own) != own:
+                fix = (
+                    f"Return it as [rows, time, ...] with '{name}_lengths' and no other such axis, or as a list of rows"
+                )
+                raise self._error(ids, f"{name!r} with a width that depends on the batch, and so with padding. {fix}")
+
+    def _table(self, draft: BatchDraft, samples: OrderedSamples, widths: Widths | None) -> pa.Table:
         """`widths` has those of earlier batches that were padded, and is None if this one is not."""
         columns = {name: values for name, values in draft.final().items() if name not in ("id", "valid")}
         arrays = {}
@@ -130,10 +141,8 @@ class Output:
                 raise self._error(draft.ids, f"{name!r} with no row for each sample, as flattened batches have")
             key = f"{name}_lengths" if f"{name}_lengths" in columns else samples.lengths_keys.get(name, "")
             lengths = as_numpy(columns[key]) if self.padded and key in columns else None
-            unmeasured = widths is not None and lengths is None and isinstance(values, np.ndarray) and values.ndim > 1
-            if unmeasured and widths.setdefault(name, values.shape[1]) != values.shape[1]:  # type: ignore[union-attr]
-                fix = f"So that no padding is written, return '{name}_lengths' too, or a list of rows"
-                raise self._error(draft.ids, f"{name!r} with a width that depends on the batch. {fix}")
+            if widths is not None and isinstance(values, np.ndarray) and values.ndim > 1:
+                self.add_widths(widths, {name: list(values.shape[1 if lengths is None else 2 :])}, draft.ids)
             try:
                 arrays[name] = _array(values, lengths)
             except _UNFIT as error:
@@ -141,10 +150,10 @@ class Output:
         implied = {f"{name}_lengths" for name, array in arrays.items() if _is_list(array.type)}
         return pa.table({name: array for name, array in arrays.items() if name not in implied})
 
-    def rows(self, blocks: Sequence[Block], samples: OrderedSamples) -> tuple[pa.Table, np.ndarray]:
-        """The valid rows in the order of their ids, and those ids."""
+    def rows(self, blocks: Sequence[Block], samples: OrderedSamples) -> tuple[pa.Table, np.ndarray, Widths]:
+        """The valid rows in the order of their ids, those ids, and the widths."""
         tables, drafts = [], []
-        types, widths = None, dict[str, int]()
+        types, widths = None, Widths()
         for block in blocks:
             has_padding = (block.padding[:, 0] < block.padding[:, 1]) & (self.padded and not samples.by_file)
             for step, draft in zip(bounds([len(each.sizes) for each in block.drafts]), block.drafts, strict=False):
@@ -156,4 +165,4 @@ class Output:
         order = order[np.concatenate([draft.marks.valid for draft in drafts])[order]]
         table = pa.concat_tables([conformed(table, types) for table in tables])
         in_order = not table.num_columns or np.array_equal(order, np.arange(len(ids)))
-        return table if in_order else table.take(order), ids[order]
+        return table if in_order else table.take(order), ids[order], widths

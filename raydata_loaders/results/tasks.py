@@ -74,14 +74,14 @@ class Writer:
             made.append(block)
         samples = samples_of(maker.batches)
         ids = samples.ids(start, start + part.samples)
-        own, valid = self.output.rows(made, samples)
+        own, valid, widths = self.output.rows(made, samples)
         # A part with no row has its types all the same.
         shown = valid if len(valid) else ids[:1]
         others = pa.table(self.kept.columns(samples.reader, shown))[: len(valid)]
         origins = {name: values[: len(valid)] for name, values in samples.origins(shown).items()}
         table = pa.table(self._columns(own, dict(zip(others.column_names, others.columns, strict=True)), origins))
         table = conformed(table, self.output.joined(self.types, table.schema, ids))
-        return replace(_counted(part, ids, valid, made), types=packed_schema(table.schema)), table
+        return replace(_counted(part, ids, valid, made), types=packed_schema(table.schema), widths=widths), table
 
     def write(
         self, number: int, start: int, part: ResultPart, blocks: Sequence[Block | Failure], maker: BlockMaker

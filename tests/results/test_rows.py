@@ -221,3 +221,18 @@ def test_what_cannot_be_written_is_refused_before_any_part(tmp_path):
         rl.table_loader(out, 4, engine="inline")
     with pytest.raises(rl.LoaderError, match="'y' with a width that depends on the batch.*'y_lengths'"):
         parquet(folders.loader(raw).map_batches(lambda batch: {"y": batch["x"]}), out)
+
+
+@pytest.mark.parametrize(
+    ("shard_bytes", "step"),
+    [
+        (1, lambda batch: {"y": batch["x"]}),  # Each part is one batch.
+        (1 << 26, lambda batch: {"y": np.stack([batch["x"], batch["x"]], axis=1)}),
+        (1 << 26, lambda batch: {"y": batch["x"][:, None] * batch["x"][:, :, None], "y_lengths": batch["x_lengths"]}),
+    ],
+)
+def test_padding_is_refused_on_any_axis_and_across_parts(shard_bytes, step, tmp_path):
+    loader = folders.loader(folders.corpus(tmp_path / "raw", a=60)).map_batches(step)
+    for _ in range(2):
+        with pytest.raises(rl.LoaderError, match="'y' with a width that depends on the batch"):
+            parquet(loader, tmp_path / "out", shard_bytes=shard_bytes)
