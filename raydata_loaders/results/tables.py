@@ -147,7 +147,7 @@ class Output:
                 arrays[name] = _array(values, lengths)
             except _UNFIT as error:
                 raise self._error(draft.ids, f"{name!r}, which no column can hold: {error}") from None
-        implied = {f"{name}_lengths" for name, array in arrays.items() if _is_list(array.type)}
+        implied = {f"{name}_lengths" for name, array in arrays.items() if self.padded and _is_list(array.type)}
         return pa.table({name: array for name, array in arrays.items() if name not in implied})
 
     def rows(self, blocks: Sequence[Block], samples: OrderedSamples) -> tuple[pa.Table, np.ndarray, Widths]:

@@ -236,3 +236,9 @@ def test_padding_is_refused_on_any_axis_and_across_parts(shard_bytes, step, tmp_
     for _ in range(2):
         with pytest.raises(rl.LoaderError, match="'y' with a width that depends on the batch"):
             parquet(loader, tmp_path / "out", shard_bytes=shard_bytes)
+
+
+def test_the_lengths_that_a_datasets_step_returns_are_written(ray_cluster, tmp_path):
+    made = {"ids": [7, 0, 0], "ids_lengths": 1, "word": ["ab", "c"], "word_lengths": [2, 1]}
+    rows = rl.read_table(folders.corpus(tmp_path / "raw", a=2), columns="x").map(lambda row: made)
+    assert [{name: row[name] for name in made} for row in parquet(rows, tmp_path / "out")] == [made, made]
