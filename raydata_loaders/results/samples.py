@@ -20,6 +20,7 @@ from raydata_loaders.batches.packed import Packed
 from raydata_loaders.batches.planned import Planned
 from raydata_loaders.digests import digest
 from raydata_loaders.errors import LoaderError, first_few
+from raydata_loaders.index.catalog import Catalog
 from raydata_loaders.index.gather import Gatherer
 from raydata_loaders.index.linked_files import LINKED
 from raydata_loaders.index.metadata import texts
@@ -93,6 +94,18 @@ class OrderedSamples(abc.ABC):
         return first_few([f"{file} (row{'s' * (len(each) > 1)} {first_few(each)})" for file, each in rows.items()], 5)
 
 
+def _skipped_records(catalog: Catalog) -> dict[str, list[int]]:
+    """Their numbers, by the name that their file is `shown` by. A store shows only the end of the path."""
+    known = set(catalog.index.names() if catalog.about.prepared else ())
+    skipped: dict[str, list[int]] = {}
+    for item in catalog.index.skipped:
+        if found := re.search(r"[\d,]+$", item.place):
+            endings = (item.file[slash.end() :] for slash in re.finditer("/", item.file))
+            name = next(filter(known.__contains__, endings), item.file)
+            skipped.setdefault(name, []).append(int(found[0].replace(",", "")))
+    return skipped
+
+
 def _origins(reader: Reader, ids: np.ndarray) -> dict[str, pa.Array]:
     """A row that the scan skipped has no id, but counts in its file."""
     catalog = reader.catalog
@@ -100,10 +113,7 @@ def _origins(reader: Reader, ids: np.ndarray) -> dict[str, pa.Array]:
     numbers, which = np.unique(files, return_inverse=True)
     names = [catalog.shown(number) for number in numbers.tolist()]
     if catalog.index.skipped and (records := reader.record_numbers(ids)) is not None:
-        skipped: dict[str, list[int]] = {}
-        for item in catalog.index.skipped:
-            if found := re.search(r"[\d,]+$", item.place):
-                skipped.setdefault(item.file, []).append(int(found[0].replace(",", "")))
+        skipped = _skipped_records(catalog)
         for number, at in groups(which):
             rows[at] += np.searchsorted(sorted(skipped.get(names[number], ())), records[at])
     return {"file": texts(names).take(which), "row": pa.array(rows, pa.int64())}

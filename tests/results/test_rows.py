@@ -242,3 +242,15 @@ def test_the_lengths_that_a_datasets_step_returns_are_written(ray_cluster, tmp_p
     made = {"ids": [7, 0, 0], "ids_lengths": 1, "word": ["ab", "c"], "word_lengths": [2, 1]}
     rows = rl.read_table(folders.corpus(tmp_path / "raw", a=2), columns="x").map(lambda row: made)
     assert [{name: row[name] for name in made} for row in parquet(rows, tmp_path / "out")] == [made, made]
+
+
+@pytest.mark.filterwarnings("ignore:.*Skipped")
+@pytest.mark.parametrize("load", [folders.loader, rl.sentence_loader])
+def test_a_stores_rows_have_the_numbers_that_they_had_in_their_files(load, tmp_path):
+    good = json.dumps({"text": "a b", "x": [1]})
+    inputs.write(tmp_path / "raw" / "a.jsonl", "\n".join([good, good, "{broken", good]))
+    inputs.write(tmp_path / "raw" / "more" / "a.jsonl", "\n".join([good, "{broken", good]))
+    rl.prepare(load(tmp_path / "raw", on_error="skip", engine="inline"), tmp_path / "store")
+    rows = parquet(load(tmp_path / "store", on_error="skip", engine="inline"), tmp_path / "out")
+    wanted = [("a.jsonl", 0), ("a.jsonl", 1), ("a.jsonl", 3), ("more/a.jsonl", 0), ("more/a.jsonl", 2)]
+    assert [(row["file"], row["row"]) for row in rows] == wanted
