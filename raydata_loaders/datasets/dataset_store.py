@@ -17,6 +17,7 @@ from raydata_loaders.columns.cells import Chunk
 from raydata_loaders.columns.schema import ORDER, Schema, finished, join_all
 from raydata_loaders.columns.sort import KeyRange, SortedFile, SortedRun, SortOptions
 from raydata_loaders.columns.table_store import TableIndex, TableShard, alike, store_chunk
+from raydata_loaders.datasets.guards import varies_in
 from raydata_loaders.datasets.loader_store import Prepared
 from raydata_loaders.datasets.pipeline import Outcome, Step, keep_every_block, write_through
 from raydata_loaders.errors import BadData, LoaderError
@@ -37,7 +38,12 @@ def _with_own_id(block: pa.Table, key: str | None) -> pa.Table:
     return block if key == "id_" else block.rename_columns({"id_": "id"})
 
 
-def _in_chunks(keep: Callable[[Chunk], Any], key: str | None, shard_bytes: int, block: pa.Table) -> Iterator[Any]:
+def _in_chunks(
+    keep: Callable[[Chunk], Any], key: str | None, shard_bytes: int, of_reader: bool, block: pa.Table
+) -> Iterator[Any]:
+    """After a reader of ours, `valid` marks the rows that count. In any other Dataset it is a column of the data."""
+    if of_reader and "valid" in block.column_names and not (valid := block["valid"].to_numpy().astype(bool)).all():
+        block = block.filter(valid)
     block = _with_own_id(block, key)
     count = min(block.num_rows, max(1, round(block.nbytes / shard_bytes)))
     for start, stop in itertools.pairwise(block.num_rows * at // max(1, count) for at in range(count + 1)):
@@ -104,8 +110,9 @@ def write_table_store(
         index, how = TableIndex(folder, key), SortOptions(scratch, key, shuffle, shard_bytes)
         unsorted = key is None and not shuffle
         keep = functools.partial(store_chunk, folder) if unsorted else functools.partial(sorting.start_run, how=how)
+        step = functools.partial(_in_chunks, keep, key, shard_bytes, varies_in(dataset) is not None)
         try:
-            notes, written = _run(dataset, functools.partial(_in_chunks, keep, key, shard_bytes), folder)
+            notes, written = _run(dataset, step, folder)
             for shard in alike(notes, folder, run) if unsorted else _in_order(notes, how, folder, run):
                 index.add(shard)
         except BadData as bad:

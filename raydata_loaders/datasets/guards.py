@@ -26,7 +26,7 @@ class GuardedSource(ray.data.Datasource):
         self.origin = origin
 
 
-def _varies(*datasets: ray.data.Dataset) -> Varies | None:
+def varies_in(*datasets: ray.data.Dataset) -> Varies | None:
     """The most that does among their readers, or None if they have none."""
     sources = (source for dataset in datasets for source in internals.datasources(dataset))
     origins = (source.origin for source in sources if isinstance(source, GuardedSource))
@@ -34,7 +34,7 @@ def _varies(*datasets: ray.data.Dataset) -> Varies | None:
 
 
 def _check_split(dataset: ray.data.Dataset, *args: Any, split_type: str = "random", **kwargs: Any) -> None:
-    varies = _varies(dataset)
+    varies = varies_in(dataset)
     if varies is Varies.ROWS:
         raise LoaderError(
             "streaming_train_test_split reads the data once for each part, and each read packs other documents into "
@@ -50,7 +50,7 @@ def _check_split(dataset: ray.data.Dataset, *args: Any, split_type: str = "rando
 
 
 def _check_zip(*datasets: ray.data.Dataset) -> None:
-    if _varies(*datasets):
+    if varies_in(*datasets):
         raise LoaderError(
             "zip pairs rows by position, and with shuffle=True each side has an order of its own. Compute both sides "
             "in one map_batches, or pass shuffle=False, or pin the order with seed= and epoch=."

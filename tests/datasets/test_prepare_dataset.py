@@ -250,3 +250,11 @@ def test_a_readers_own_ids_nulls_and_speakers_come_out_as_they_went_in(ray_clust
     rl.prepare(clips, tmp_path / "store", key="id")
     stored = rl.audio_loader(tmp_path / "store", shuffle=False, engine="inline")
     assert stored.batch(0)["speaker"].tolist() == [0, 1, 2, 3, *range(5, 12)]
+
+
+def test_a_readers_rows_that_are_not_valid_stay_out_of_the_store(tmp_path):
+    pq.write_table(pa.table({"n": [5, None, 7]}), tmp_path / "a.parquet")
+    rl.prepare(rl.read_table(tmp_path / "a.parquet", on_error="skip"), tmp_path / "store")
+    assert load(tmp_path / "store", shuffle=False).batch(0)["n"].tolist() == [5, 7]
+    rl.prepare(blocks({"valid": [True, False]}), tmp_path / "own")
+    assert load(tmp_path / "own", shuffle=False).batch(0)["valid_"].tolist() == [True, False]
