@@ -26,6 +26,16 @@ def _tensors(rows: Any) -> bool:
     return listed and all(hasattr(row, "shape") for row in rows) and len({row.shape for row in rows}) == 1
 
 
+def _with_nulls(frame: Any) -> dict[str, Values]:
+    """A DataFrame's integers and texts that have any. In NumPy the integers would be floats, and a null text NaN."""
+    found: dict[str, Values] = {}
+    for name, rows in frame.items():
+        if (rows.dtype.type is str or rows.dtype.kind in "biu") and rows.hasnans:
+            kind = pa.string() if rows.dtype.type is str else pa.from_numpy_dtype(rows.dtype.numpy_dtype)
+            found[name] = pa.array(rows.to_numpy(object, na_value=None), kind)
+    return found
+
+
 class Numpy(View):
     """A function may return any of the formats, or yield its result in parts."""
 
@@ -42,7 +52,9 @@ class Numpy(View):
 
             return columns_of(result)
         if hasattr(result, "iloc") and hasattr(result, "columns"):
-            result = {name: result[name].to_numpy() for name in result.columns}
+            exact = _with_nulls(result)
+            others = self.columns({name: rows.to_numpy() for name, rows in result.items() if name not in exact})
+            return {name: exact[name] if name in exact else others[name] for name in result.columns}
         columns = super().columns(result)
         return {name: np.stack(list(rows)) if _tensors(result[name]) else rows for name, rows in columns.items()}  # type: ignore[arg-type]
 

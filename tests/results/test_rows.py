@@ -254,3 +254,16 @@ def test_a_stores_rows_have_the_numbers_that_they_had_in_their_files(load, tmp_p
     rows = parquet(load(tmp_path / "store", on_error="skip", engine="inline"), tmp_path / "out")
     wanted = [("a.jsonl", 0), ("a.jsonl", 1), ("a.jsonl", 3), ("more/a.jsonl", 0), ("more/a.jsonl", 2)]
     assert [(row["file"], row["row"]) for row in rows] == wanted
+
+
+def test_the_nulls_of_a_step_in_pandas_change_no_other_value(ray_cluster, tmp_path):
+    made = {"large": [(1 << 60) + 1, None, 3, 4], "word": ["a", None, "c", "d"]}
+
+    def step(frame):
+        import pandas as pd
+
+        return pd.DataFrame({name: pd.array(values)[frame["id"].tolist()] for name, values in made.items()})
+
+    rows = rl.read_table(inputs.write(tmp_path / "a.csv", "x\n1\n2\n3\n4\n"))
+    rl.prepare(rows.map_batches(step, batch_format="pandas", batch_size=2), tmp_path / "out", format="parquet")
+    assert pq.read_table(tmp_path / "out", columns=list(made)).to_pydict() == made
