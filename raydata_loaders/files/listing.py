@@ -173,11 +173,11 @@ def _expand(root: Location, endings: tuple[str, ...] | None, found: _Found) -> L
         if re.search(r"\.\w+$", pattern[-1]):
             endings = None
     skip, before, others = len(posixpath.join(folder.path, "")), len(found.paths), Counter[str]()
-    walk = _walk_remote(folder) if folder.remote else _walk_local(folder, [] if "**" in pattern else pattern)
-    for path, real, stat in walk:
-        if pattern and not _matches(path[skip:].split("/"), pattern):
+    for path, real, stat in _walk_remote(folder) if folder.remote else _walk_local(folder, pattern):
+        lost_folder = stat == BROKEN_LINK and not posixpath.splitext(path)[1]  # as on a disk that is not mounted
+        if pattern and not lost_folder and not _matches(path[skip:].split("/"), pattern):
             continue
-        if endings is None or path.lower().endswith(endings):
+        if endings is None or lost_folder or path.lower().endswith(endings):
             found.add(path, real, stat)
         else:
             others[posixpath.splitext(path)[1] or "no extension"] += 1
@@ -224,22 +224,28 @@ def _walk_remote(folder: Location) -> Iterator[tuple[str, str, Stat]]:
 
 
 def _walk_local(top: Location, pattern: list[str]) -> Iterator[tuple[str, str, Stat]]:
-    """Real folders come before links to folders, and each is entered once, which ends loops."""
+    """Real folders come before links to folders, and each is entered once, which ends loops.
+
+    A link to one is entered too if other parts of the glob match its path, as it may then give other files.
+    """
+    by_depth = [] if "**" in pattern else pattern
     plain, linked = [(top.path, 0)], list[tuple[str, int]]()
     entered = set()
     home = os.path.realpath(top.path)
     while plain or linked:
         folder, depth = plain.pop() if plain else heapq.heappop(linked)
         real = os.path.realpath(folder)
+        names = folder[len(top.path) :].split("/")
+        visit = real, *(any(_matches([name], [part]) for name in names if name) for part in pattern)
         # A link up to a folder that holds the data would bring in all of its neighbours.
-        if real in entered or (depth and home.startswith(posixpath.join(real, ""))):
+        if visit in entered or (depth and home.startswith(posixpath.join(real, ""))):
             continue
-        entered.add(real)
+        entered.add(visit)
         entries = _entries(top.with_path(folder))
         if any(entry.name in (STORE_MARK, CACHE_MARK) for entry in entries):
             continue
         for entry in entries:
-            if _hidden(entry.name) or not _matches([entry.name], pattern[depth : depth + 1]):
+            if _hidden(entry.name) or not _matches([entry.name], by_depth[depth : depth + 1]):
                 continue
             stat = BROKEN_LINK
             with contextlib.suppress(OSError):

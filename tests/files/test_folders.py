@@ -66,6 +66,26 @@ def test_linked_files_and_folders_outside_are_read_and_a_broken_link_is_named(tm
         load(tmp_path / "data")
 
 
+@pytest.mark.parametrize("recipe", inputs.RECIPES)
+def test_a_link_to_a_folder_that_is_gone_is_bad_data(recipe, tmp_path):
+    make, loader = inputs.RECIPES[recipe]
+    clean = list(loader(folder := make(tmp_path / "data"), engine="inline"))
+    (folder / "more").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(rl.LoaderError, match="more: it is a link to nothing"):
+        list(loader(folder, engine="inline"))
+    assert_same(skipping := loader(folder, engine="inline", on_error="skip"), clean)
+    assert [item["file"] for item in skipping.stats()["skipped"]] == [str(folder / "more")]
+
+
+def test_a_glob_finds_the_files_that_match_only_through_a_link(tmp_path):
+    inputs.write(tmp_path / "data" / "en" / "latest" / "a.txt", "one")
+    inputs.write(tmp_path / "data" / "de" / "v2" / "a.txt", "two")
+    (tmp_path / "data" / "de" / "latest").symlink_to("v2")
+    (tmp_path / "data" / "de" / "v2" / "loop").symlink_to("..")
+    for pattern in ("**/latest/*.txt", "*/latest/*.txt", "**/*.txt"):
+        assert load(f"{tmp_path}/data/{pattern}").stats()["files"] == 2
+
+
 def test_dots_after_a_link_lead_where_they_lead_open(tmp_path, monkeypatch):
     inputs.write(tmp_path / "disk" / "data" / "a.txt", "on the other disk")
     inputs.write(tmp_path / "data" / "a.txt", "beside the link")
