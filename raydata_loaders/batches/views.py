@@ -147,19 +147,18 @@ class Padded(View):
                 columns[name] = list(values)
         return columns
 
-    def columns(self, result: Any) -> dict[str, Values]:
-        columns = super().columns(result)
-        for name, rows in list(columns.items()):
+    def taken(self, result: Any, draft: BatchDraft) -> BatchDraft:
+        made = super().taken(result, draft)
+        columns = dict(made.columns)
+        for name, rows in made.columns.items():
             if isinstance(rows, np.ndarray) and rows.dtype == object and _holds_numbers(rows):
                 if len({(np.ndim(row), np.shape(row)[1:]) for row in rows}) > 1:
                     shapes = first_few(sorted(set(map(np.shape, rows))), 3)
                     raise ValueError(
                         f"returned {name!r} with rows of shapes {shapes}. Rows may differ in their first axis only"
                     )
-                lengths = np.array(list(map(len, rows)))
-                if lengths.min() < lengths.max() or f"{name}_lengths" not in columns:
-                    columns[f"{name}_lengths"] = lengths
-        return columns
+                columns[f"{name}_lengths"] = _lengths(rows, columns.get(f"{name}_lengths"), draft.columns.get(name))
+        return replace(made, columns=columns)
 
     def _check_rows(self, name: str, values: Values, draft: BatchDraft) -> None:
         """A key that had no row for each sample, as in flattened tokens, keeps its first axis."""
@@ -175,3 +174,14 @@ def _holds_numbers(rows: np.ndarray) -> bool:
     """Whether an object array's rows are arrays, and not of text."""
     arrays = [row for row in rows if isinstance(row, np.ndarray)]
     return bool(arrays) and all(row.dtype.kind in "biufc" or not row.size for row in arrays)
+
+
+def _lengths(rows: np.ndarray, stated: Values | None, before: Values | None) -> Values:
+    """Of a list of `rows`. Equally long ones may still hold padding, which the `stated` lengths leave out."""
+    lengths = np.array(list(map(len, rows)))
+    if stated is None or lengths.min() < lengths.max():
+        return lengths
+    if before is None or (known := as_numpy(stated)).shape != lengths.shape:
+        return stated
+    width = max(len(np.atleast_1d(row)) for row in as_numpy(before))
+    return lengths if (known == width).all() else np.minimum(known, lengths)

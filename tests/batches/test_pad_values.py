@@ -90,3 +90,27 @@ def test_a_misspelt_key_and_a_value_that_does_not_fit_are_refused():
         table(pad_values={"tags": 0.5}).batch(0)
     with pytest.raises(TypeError, match="dict from key to number"):
         table(pad_values=-100)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 6])
+@pytest.mark.parametrize("change", [lambda row: [*row, 9], lambda row: row[:1], lambda row: row[1:]])
+def test_rows_that_a_map_changes_get_their_lengths_also_where_all_are_equally_long(change, batch_size):
+    rows = [[1, 2], [3, 4], *ROWS]
+
+    def changed(batch):
+        own = zip(batch["a"].tolist(), batch["a_lengths"], strict=True)
+        return batch | {"a": [change(row[:length]) for row, length in own]}
+
+    loader = rl.table_loader({"a": rows}, batch_size, **PLAIN)
+    for mapped in (
+        loader.map_batches(changed),
+        loader.map_batches(lambda b: b | {"a": list(b["a"])}).map_batches(changed),
+    ):
+        assert [n for batch in mapped for n in batch["a_lengths"].tolist()] == [len(change(row)) for row in rows]
+
+
+def test_a_list_of_rows_that_still_have_their_padding_keeps_their_lengths():
+    loader = rl.table_loader({"a": ROWS}, 4, **PLAIN)
+    for width, expected in ((4, [3, 1, 2, 4]), (2, [2, 1, 2, 2])):
+        cut = loader.map_batches(lambda batch, width=width: batch | {"a": list(batch["a"][:, :width])})
+        assert cut.batch(0)["a_lengths"].tolist() == expected
