@@ -14,7 +14,7 @@ from raydata_loaders.arrays import Column, groups
 from raydata_loaders.batches.blocks import Stack, stacked
 from raydata_loaders.columns.schema import batch_key
 from raydata_loaders.errors import LoaderError, first_few
-from raydata_loaders.transforms.padding import fill_of, pad
+from raydata_loaders.transforms.padding import fill_of, pad, repadded
 
 _STRINGS = (str, bytes, os.PathLike)
 
@@ -103,7 +103,17 @@ def collate(
                 )
         counts = np.array([len(array) if array.ndim else 1 for array in arrays])
         ragged = counts.min() < counts.max()
-        batch.arrays[name] = pad(arrays, fill_of(name, pad_values)) if ragged else np.array(arrays)
+        fill = fill_of(name, pad_values)
+        if name not in batch.bfloat16_keys:
+            batch.arrays[name] = pad(arrays, fill) if ragged else np.array(arrays)
+        elif len({array.dtype for array in arrays if array.size}) > 1:
+            raise LoaderError(
+                f"Only some of the items {first_few(ids)} have {name!r} as bfloat16. Give it one dtype in all items."
+            )
+        elif ragged:
+            batch.arrays[name] = repadded(Column.of(pad(arrays), "bfloat16"), counts, fill).values
+        else:
+            batch.arrays[name] = np.array(arrays)
         if ragged or (with_lengths and arrays[0].ndim):
             lengths[f"{name}_lengths"] = counts
             batch.real, batch.padded = batch.real + int(counts.sum()), batch.padded + len(ids) * int(counts.max())

@@ -12,7 +12,7 @@ from raydata_loaders.arrays import Coding, Column, bounds
 from raydata_loaders.batches.blocks import Stack
 from raydata_loaders.files.memory import InMemory
 from raydata_loaders.transforms.crop import pad_with_minimum
-from raydata_loaders.transforms.padding import Rectangles
+from raydata_loaders.transforms.padding import Rectangles, repadded
 
 
 def merge(
@@ -55,7 +55,7 @@ def _padded(
         shapes = column.shapes or [column.values.shape] * len(stack.sizes)
         widths[at], inner = np.repeat([shape[1] for shape in shapes], stack.sizes), shapes[0][2:]
     boxes = Rectangles.around(widths, sizes)
-    out = np.full((boxes.starts[-1], *inner), pad or 0, np.result_type(dtype, np.min_scalar_type(pad or 0)))
+    out = np.zeros((boxes.starts[-1], *inner), dtype)
     item = math.prod(inner) * out.itemsize
     for column, at in zip(columns, places, strict=True):
         values = np.ascontiguousarray(column.values, out.dtype)
@@ -64,4 +64,5 @@ def _padded(
         InMemory.within(values, edges[:-1]).copy(widths[at] * item, out, boxes.starts[at] * item)
     for row in np.flatnonzero(widths < np.diff(boxes.starts)) if pad is None else ():
         pad_with_minimum(out[boxes.starts[row] : boxes.starts[row + 1]], widths[row])
-    return Column(out.reshape(-1), columns[0].coding, boxes.shapes(sizes, *inner))
+    merged = Column(out.reshape(-1), columns[0].coding, boxes.shapes(sizes, *inner))
+    return repadded(merged, widths, pad) if pad else merged

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 import raydata_loaders as rl
 
@@ -114,3 +115,14 @@ def test_a_list_of_rows_that_still_have_their_padding_keeps_their_lengths():
     for width, expected in ((4, [3, 1, 2, 4]), (2, [2, 1, 2, 2])):
         cut = loader.map_batches(lambda batch, width=width: batch | {"a": list(batch["a"][:, :width])})
         assert cut.batch(0)["a_lengths"].tolist() == expected
+
+
+def test_bfloat16_is_padded_with_the_value_and_not_with_its_bits():
+    rows = [torch.tensor(row, dtype=torch.bfloat16) for row in ROWS]
+    options = {"pad_values": {"x": -1}, **PLAIN}
+    items = rl.dataset_loader([{"x": row} for row in rows], 4, **options)
+    tables = {str(len(row)): rl.table_loader({"x": row[None], "x_lengths": [len(row)]}, 4, **options) for row in rows}
+    for loader in (items, rl.mix(tables, dict.fromkeys(tables, 1))):
+        assert sorted(loader.batch(0)["x"].tolist()) == [row + [-1] * (4 - len(row)) for row in ROWS]
+    with pytest.raises(rl.LoaderError, match="have 'item' as bfloat16"):
+        rl.dataset_loader([rows[0], rows[0].float()], 2, **PLAIN).batch(0)
