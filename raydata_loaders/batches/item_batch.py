@@ -14,7 +14,7 @@ from raydata_loaders.arrays import Column, groups
 from raydata_loaders.batches.blocks import Stack, stacked
 from raydata_loaders.columns.schema import batch_key
 from raydata_loaders.errors import LoaderError, first_few
-from raydata_loaders.transforms.padding import fill_of, pad, repadded
+from raydata_loaders.transforms.padding import LABEL_PADDING, fill_of, pad, repadded
 
 _STRINGS = (str, bytes, os.PathLike)
 
@@ -27,6 +27,14 @@ class Batch:
     bfloat16_keys: set[str] = field(default_factory=set)
     real: int = 0
     padded: int = 0
+
+    def blank(self, rows: list[int], size: int, pad_values: Mapping[str, float] | None) -> None:
+        """Zero those of its `size` rows. The labels of their tokens become padding, since a 0 would be learned."""
+        for name, values in self.arrays.items():
+            if values.shape[:1] == (size,):
+                of_tokens = values.ndim == 2 and not self.arrays.keys().isdisjoint(("input_ids", f"{name}_lengths"))
+                labels = name in LABEL_PADDING and of_tokens and values.dtype.kind == "i"
+                values[rows] = fill_of(name, pad_values) if labels and name not in self.bfloat16_keys else 0
 
 
 def _is_record(value: Any, top: bool) -> bool:

@@ -179,9 +179,8 @@ class ItemBatches(Planned):
             seed(self._seeds("collate", epochs[:1], ids[:1])[0])
             batch = item_batch.by_function(self.items.collate_fn, items, ids.tolist())
         self.options.limits.check_batch(sum(values.nbytes for values in batch.arrays.values()))
-        for values in batch.arrays.values() if bad else ():
-            if values.shape[:1] == ids.shape:
-                values[list(bad)] = 0
+        if bad:
+            batch.blank(list(bad), len(ids), self.options.pad_values)
         return batch, bad
 
     def block(self, ids: np.ndarray, epochs: np.ndarray, sizes: np.ndarray, valid: np.ndarray) -> Block:

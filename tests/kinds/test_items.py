@@ -245,3 +245,13 @@ def test_what_cannot_be_loaded_is_refused_with_its_index():
     for wrong in (Stream(), {"train": [1]}, iter([1])):
         with pytest.raises(TypeError, match="must have len"):
             load(wrong)
+
+
+@pytest.mark.parametrize("collate_fn", [None, default_collate])
+def test_the_tokens_of_a_skipped_item_have_no_labels(collate_fn):
+    class Tokens(Failing):
+        def __getitem__(self, index):
+            return dict.fromkeys(("input_ids", "labels"), super().__getitem__(index)["x"])
+
+    batch = load(Tokens({1: ValueError()}), 2, collate_fn, shuffle=False, on_error="skip").batch(0)
+    assert batch["input_ids"].tolist() == [[1, 1], [0, 0]] and batch["labels"].tolist() == [[1, 1], [-100, -100]]
