@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from raydata_loaders.columns.schema import batch_key
 from raydata_loaders.errors import LoaderError
-from raydata_loaders.index.metadata import SampleColumn
+from raydata_loaders.index.metadata import SampleColumn, texts
+from raydata_loaders.transforms.padding import array_of
 
 
 def _of_arrow(dataset: Any, name: str, ids: np.ndarray) -> pa.ChunkedArray:
@@ -19,16 +20,24 @@ def _of_arrow(dataset: Any, name: str, ids: np.ndarray) -> pa.ChunkedArray:
     return dataset.select_columns([name]).with_format("arrow")[ids.tolist()][name]
 
 
+def _named(numbers: np.ndarray, classes: Sequence[Any]) -> pa.Array:
+    """A negative number marks a missing label."""
+    return texts(list(map(str, classes))).take(pa.array(numbers, mask=numbers < 0))
+
+
+def _of_targets(targets: np.ndarray, classes: Sequence[Any] | None, ids: np.ndarray) -> np.ndarray | pa.Array:
+    values = targets[ids]
+    numbered = values.ndim == 1 and values.dtype.kind in "iu"
+    if numbered and classes is not None and len(classes):
+        return _named(values, classes)
+    return pa.array(values.tolist()) if values.dtype == object else values
+
+
 def _of_hugging_face(dataset: Any, name: str) -> SampleColumn:
     feature, values = dataset.features[name], functools.partial(_of_arrow, dataset, name)
     if type(feature).__name__ != "ClassLabel":
         return SampleColumn(values, listed=type(feature).__name__ == "Value" and "binary" not in feature.dtype)
-
-    def names(ids: np.ndarray) -> pa.Array:
-        numbers = values(ids).fill_null(-1).to_numpy()  # It marks a missing label so, too.
-        return pa.array(feature.names).take(pa.array(numbers, mask=numbers < 0))
-
-    return SampleColumn(names)
+    return SampleColumn(lambda ids: _named(values(ids).fill_null(-1).to_numpy(), feature.names))
 
 
 def _of_records(records: Sequence[Mapping[str, Any]], name: str, ids: np.ndarray) -> pa.Array:
@@ -54,4 +63,4 @@ def columns_of(dataset: Any) -> dict[str, SampleColumn]:
     targets, classes = getattr(dataset, "targets", ()), getattr(dataset, "classes", None)
     if not hasattr(targets, "__len__") or len(targets) != len(dataset):
         return {}
-    return {"label": SampleColumn.of_label(np.asarray(targets).__getitem__, classes and list(map(str, classes)))}
+    return {"label": SampleColumn(functools.partial(_of_targets, array_of(targets), classes))}

@@ -255,3 +255,23 @@ def test_the_tokens_of_a_skipped_item_have_no_labels(collate_fn):
 
     batch = load(Tokens({1: ValueError()}), 2, collate_fn, shuffle=False, on_error="skip").batch(0)
     assert batch["input_ids"].tolist() == [[1, 1], [0, 0]] and batch["labels"].tolist() == [[1, 1], [-100, -100]]
+
+
+@pytest.mark.parametrize(
+    ("targets", "labels"),
+    [
+        ([1, 0], ["dog", "cat"]),
+        (torch.tensor([1, -1]), ["dog", None]),
+        (["dog", "cat"], ["dog", "cat"]),
+        ([[0, 1], [1, 1]], [[0, 1], [1, 1]]),
+        ([[0, 1], [1]], [[0, 1], [1]]),
+    ],
+)
+@pytest.mark.parametrize("classes", [["cat", "dog"], np.array(["cat", "dog"])])
+def test_targets_are_the_column_label_in_whatever_form_a_dataset_has_them(targets, labels, classes):
+    class Pets(collections.UserList):
+        pass
+
+    dataset = Pets([1, 2])
+    vars(dataset).update(targets=targets, classes=classes)
+    assert load(dataset).metadata()["label"].to_pylist() == labels
