@@ -109,6 +109,10 @@ def collate(
                     f"dataset[{sample}] has {name!r} of shape {list(array.shape)}, but dataset[{ids[0]}] has "
                     f"{list(arrays[0].shape)}. Only the first axis may differ: resize them, or pass a collate_fn."
                 )
+        if {array.dtype.name for array in arrays} == {"int64", "uint64"}:  # NumPy would round them to float64.
+            if any((array < 0).any() for array in arrays):
+                raise LoaderError(f"No dtype holds {name!r} of all the items {first_few(ids)}. Convert it to int64.")
+            arrays = [array.astype(np.uint64) for array in arrays]
         counts = np.array([len(array) if array.ndim else 1 for array in arrays])
         ragged = counts.min() < counts.max()
         fill = fill_of(name, pad_values)

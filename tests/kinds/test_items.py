@@ -275,3 +275,10 @@ def test_targets_are_the_column_label_in_whatever_form_a_dataset_has_them(target
     dataset = Pets([1, 2])
     vars(dataset).update(targets=targets, classes=classes)
     assert load(dataset).metadata()["label"].to_pylist() == labels
+
+
+def test_hashes_of_64_bits_are_not_rounded():
+    hashes = [2**63 + 1, 2**62 + 1]
+    assert load(hashes, shuffle=False).batch(0)["item"].tolist() == hashes
+    with pytest.raises(rl.LoaderError, match="No dtype holds 'item'"):
+        load([*hashes, -1]).batch(0)
