@@ -204,7 +204,7 @@ class CustomReader(Reader):
                     return [(at, bad.at(str(file.location), f"row {rows[at.start]}"))]
                 # Which rows are bad must not depend on which were read together.
                 middle = (at.start + at.stop) // 2
-                return attempt(slice(at.start, middle)) + attempt(slice(middle, at.stop))
+                return copy.deepcopy(attempt(slice(at.start, middle))) + attempt(slice(middle, at.stop))
             if forms != self._forms:
                 raise LoaderError(f"{file.location}: read() gave {forms}, and before {self._forms}.")
             return [(at, values)]
@@ -234,7 +234,7 @@ class CustomReader(Reader):
                 for name, value in values.items():
                     if forms[name][2]:
                         for place, row in zip(at[run], value, strict=True):
-                            held[name][place] = row
+                            held[name][place] = row.copy()  # The source may use its buffers again.
                     else:
                         held[name][at[run]] = value
         return held, bad

@@ -255,3 +255,27 @@ def test_the_loader_keeps_no_batch_that_it_has_handed_out(tmp_path):
         latest = [weakref.ref(tensor) for tensor in next(batches).values()]
         assert all(tensor() is None for tensor in earlier)
         earlier = latest
+
+
+class Buffered:
+    """Each byte is a sample, and 0 a bad one. All that it returns are views of one buffer."""
+
+    def __init__(self):
+        self._buffer = np.zeros(8, np.uint8)
+
+    def scan(self, file):
+        return file.seek(0, 2)
+
+    def read(self, file, rows, draws):
+        values = self._buffer[: len(rows)]
+        values[:] = np.frombuffer(file.read(), np.uint8)[rows]
+        if not values.all():
+            raise rl.LoaderError("it is 0")
+        return {"plain": values, "listed": list(values[:, None])}
+
+
+def test_a_source_may_use_its_buffers_again(tmp_path):
+    (tmp_path / "a").write_bytes(bytes([1, 2]))
+    (tmp_path / "b").write_bytes(bytes([3, 4, 0, 5]))
+    (batch,) = rl.Loader(Buffered(), tmp_path, 6, shuffle=False, on_error="skip", engine="inline")
+    assert batch["plain"].tolist() == batch["listed"][:, 0].tolist() == [1, 2, 3, 4, 0, 5]
