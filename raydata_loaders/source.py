@@ -6,7 +6,6 @@ import contextlib
 import copy
 import json
 import math
-import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, Protocol, runtime_checkable
 
@@ -136,8 +135,14 @@ class CustomScanner(Scanner):
     def scan(self, piece: Piece, out: PartWriter) -> Found:
         with _opened(piece.file) as stream:
             found: Any = self._source.scan(stream)
-        sized = not isinstance(found, numbers.Integral)
-        count = len(found) if sized else int(found)
+        given = np.asarray(found)
+        if given.ndim > 1 or given.dtype.kind not in "iuf" or not ((given >= 0) & (given % 1 == 0)).all():
+            raise LoaderError(
+                f"{piece.file.location}: {type(self._source).__name__}.scan returned {found!r:.60}. Return the number "
+                "of samples or the length of each, as whole numbers, 0 or more."
+            )
+        sized = given.ndim == 1
+        count = len(given) if sized else int(given)
         # The first good row tells the keys' forms, which zeroed rows need.
         forms = None
         for row in range(count):
@@ -148,7 +153,7 @@ class CustomScanner(Scanner):
                 if row == count - 1:
                     raise
         if count and sized:
-            out.write(count, {_LENGTH: Column.of(np.asarray(found, np.int64))}, {})
+            out.write(count, {_LENGTH: Column.of(given.astype(np.int64))}, {})
         return Found(count, {"forms": forms, "sized": sized})
 
     def merge(self, draft: Draft, run: Runner) -> None:

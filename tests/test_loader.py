@@ -279,3 +279,14 @@ def test_a_source_may_use_its_buffers_again(tmp_path):
     (tmp_path / "b").write_bytes(bytes([3, 4, 0, 5]))
     (batch,) = rl.Loader(Buffered(), tmp_path, 6, shuffle=False, on_error="skip", engine="inline")
     assert batch["plain"].tolist() == batch["listed"][:, 0].tolist() == [1, 2, 3, 4, 0, 5]
+
+
+@pytest.mark.parametrize("found", [[0.4, 1.5], [1, -1], -1, None])
+def test_a_source_must_give_its_count_or_its_lengths_as_whole_numbers(found, tmp_path):
+    class Wrong(Buffered):
+        def scan(self, file):
+            return found
+
+    (tmp_path / "a").write_bytes(bytes([1, 2]))
+    with pytest.raises(rl.LoaderError, match="a: Wrong.scan returned .* whole numbers"):
+        rl.Loader(Wrong(), tmp_path, 2, engine="inline")
