@@ -145,3 +145,11 @@ def test_a_large_session_is_read_by_trials(name, tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10e6  # of 32 MB
+
+
+def test_masked_values_do_not_pass_for_recorded_ones():
+    masked = np.ma.masked_equal(SPIKES, 0)
+    for session in (masked, list(masked), [masked[0], masked[1, :2]], {"train_data": masked}):
+        with pytest.raises(rl.LoaderError, match=r"'day'.*filled\(np.nan\)"):
+            load({"day": session})
+    np.testing.assert_equal(stacked(load([np.ma.array(SPIKES)])), SPIKES)

@@ -17,6 +17,8 @@ from raydata_loaders.options import Options
 
 
 def _dense(value: Any) -> np.ndarray:
+    if any(map(np.ma.is_masked, value if isinstance(value, list | tuple) else [value])):
+        raise ValueError("it is masked: astype(float).filled(np.nan) marks those values, and .data keeps them")
     array = np.asarray(as_numpy(value))
     if array.dtype.kind not in "biuf":
         raise ValueError(f"its dtype is {array.dtype}")
