@@ -171,3 +171,13 @@ def test_a_matlab_session_of_one_trial_gets_back_its_axis(version, tmp_path):
     assert batch["D.x"].tolist() == [trial.tolist()] and batch["D.cue"].tolist() == [[[7]]]
     with pytest.raises(rl.LoaderError, match="does not fit axes"):
         load(tmp_path, key="spikes")
+
+
+def test_labels_of_time_steps_are_padded_as_in_every_loader():
+    sessions = [{"x": [np.ones((2, 1)), np.ones((1, 1))], "labels": [[1, 2], [3]]}]
+    loader = load(sessions, key=["x", "labels"], shuffle=False)
+    for each in (loader, loader.batch_by("session", 1, 2)):
+        assert each.batch(0)["labels"].tolist() == [[1, 2], [3, -100]]
+    earlier = loader.with_options(pad_values={"labels": 0, "label_ids": 0}).state_dict()
+    with pytest.raises(rl.LoaderError, match="earlier releases padded labels as with pad_values="):
+        loader.load_state_dict(earlier)

@@ -82,6 +82,9 @@ class SessionReader(Reader):
     def row_bytes(self) -> int:
         return int(self._row_bytes.min())
 
+    def ragged_keys(self) -> Sequence[str]:
+        return self._ragged
+
     def tables(self) -> dict[str, Any]:
         return {"sessions": [Session(each.name, tuple(each.shapes[self._keys[0]])) for each in self._sessions]}
 
