@@ -153,3 +153,11 @@ def test_masked_values_do_not_pass_for_recorded_ones():
         with pytest.raises(rl.LoaderError, match=r"'day'.*filled\(np.nan\)"):
             load({"day": session})
     np.testing.assert_equal(stacked(load([np.ma.array(SPIKES)])), SPIKES)
+
+
+def test_a_matlab_string_or_categorical_is_not_taken_for_the_numbers_that_point_at_it(tmp_path):
+    save_mat73(tmp_path / "a.mat", {"x": SPIKES[:1], "cue": np.array([0xDD000000, 2, 1, 1, 1, 1], np.uint32)})
+    with h5py.File(tmp_path / "a.mat", "a") as file:
+        file["cue"].attrs.update(MATLAB_class=np.bytes_("categorical"), MATLAB_object_decode=3)
+    with pytest.raises(rl.LoaderError, match="no numeric array 'cue'"):
+        load(tmp_path, key=["x", "cue"])

@@ -148,7 +148,7 @@ def _mat5(value: Any) -> dict[str, Array]:
 def _mat73(node: Any, depth: int = 0) -> dict[str, Array]:
     """As `_mat5`. MATLAB writes its column-major arrays to HDF5 with their axes reversed."""
     holds = node.attrs.get("MATLAB_class")
-    if depth > 20 or holds == b"char":
+    if depth > 20 or holds == b"char" or "MATLAB_object_decode" in node.attrs:  # An object's numbers only point at it.
         return {}
     if node.attrs.get("MATLAB_empty"):
         return {} if holds in (b"cell", b"struct") else {"": _held(np.zeros((0, 0)))}

@@ -25,7 +25,7 @@ from raydata_loaders.options import check_choice, strings
 
 ADJUSTED = "adjusted"  # The key of an index's tables that says if any session is.
 
-_VERSION = 4  # Raise it when the scans of recordings alone would give another result for the same files.
+_VERSION = 5  # Raise it when the scans of recordings alone would give another result for the same files.
 _RESERVED = ("id", "valid", "session", "trial")
 _SMALL_NWB_BYTES = 8 << 20  # Fetching one whole takes less time than finding its tables by ranges.
 
