@@ -71,3 +71,19 @@ def test_spikes_behind_a_link_are_counted_anew(tmp_path):
     for count in (1, 2):
         write_nwb(tmp_path / "sorted.h5", [[0.5] * count])
         assert levels(tmp_path, bin_seconds=1) == [count]
+
+
+@pytest.mark.parametrize(("key", "inner"), [("trial_*", "g/x"), ("trial_*/x", "g")])
+def test_a_star_finds_the_trials_behind_links(key, inner, tmp_path):
+    with h5py.File(tmp_path / "other.data", "w") as file:
+        file["g/x"] = [[1]]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file[key.replace("*", "0")] = [[0]]
+        file["trial_1"] = h5py.ExternalLink("other.data", inner)
+        file["g/x"] = [[2]]
+        file["trial_2"] = h5py.SoftLink(f"/{inner}")
+        file["trial_10"] = file[inner]
+    assert levels(tmp_path, key=key, batch_size=1) == [0, 1, 2, 2]
+    (tmp_path / "other.data").unlink()
+    with pytest.raises(rl.LoaderError, match="trial_1 is a link to something that is not there"):
+        load(tmp_path, key=key)

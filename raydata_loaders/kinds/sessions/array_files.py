@@ -6,6 +6,8 @@ import collections
 import contextlib
 import functools
 import itertools
+import posixpath
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -197,6 +199,19 @@ class Hdf5Arrays(dict[str, Array]):
         if (array := self._array(name)) is None:
             raise BadData(f"{name} is a link to something that is not there", hdf5_storage.KEEP_TOGETHER)
         return array
+
+    def matching(self, patterns: Sequence[re.Pattern[str]]) -> list[str]:
+        """The arrays whose names fit `patterns`, one for each level, also behind links. A broken link is among them."""
+        names = [""]
+        for pattern in patterns:
+            found = []
+            for name in names:
+                if (node := self._file.get(name or "/")) is None:
+                    found.append(name)
+                elif hasattr(node, "keys"):
+                    found += [posixpath.join(name, member) for member in filter(pattern.fullmatch, node)]
+            names = found
+        return [name for name in names if name in self]
 
     def _array(self, name: str) -> Array | None:
         array = _dataset(self._file.get(name), self._file)

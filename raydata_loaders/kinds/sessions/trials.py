@@ -33,12 +33,24 @@ def _listed(arrays: Mapping[str, Array]) -> str:
     return first_few([f"{name or 'an array'} {list(array.shape)}" for name, array in arrays.items()], 30) or "no array"
 
 
+def _pattern(key: str) -> re.Pattern[str]:
+    return re.compile("([^/]*)".join(map(re.escape, key.strip("/").split("*"))))
+
+
+def _matches(arrays: Mapping[str, Array], key: str) -> list[str]:
+    """In the order of the numbers in their names."""
+    if isinstance(arrays, Hdf5Arrays):
+        found = arrays.matching(list(map(_pattern, key.strip("/").split("/"))))
+    else:
+        found = list(filter(_pattern(key).fullmatch, arrays))
+    return sorted(found, key=lambda each: re.sub(r"\d+", _padded, each))
+
+
 def _named(arrays: Mapping[str, Array], key: str) -> Array:
-    """With `*` in the key, each array that matches is a trial, in the order of the numbers in their names."""
+    """With `*` in the key, each array that matches is a trial."""
     if (name := key.strip("/")) in arrays:
         return arrays[name]
-    pattern = re.compile("[^/]*".join(map(re.escape, name.split("*"))))
-    if matches := sorted(filter(pattern.fullmatch, arrays), key=lambda each: re.sub(r"\d+", _padded, each)):
+    if matches := _matches(arrays, key):
         return stacked([arrays[each] for each in matches])
     raise BadData(f"it has no numeric array {key!r}, only {_listed(arrays)}", "Pick one with key=")
 
