@@ -161,3 +161,13 @@ def test_a_matlab_string_or_categorical_is_not_taken_for_the_numbers_that_point_
         file["cue"].attrs.update(MATLAB_class=np.bytes_("categorical"), MATLAB_object_decode=3)
     with pytest.raises(rl.LoaderError, match="no numeric array 'cue'"):
         load(tmp_path, key=["x", "cue"])
+
+
+def test_keys_with_a_star_do_not_pair_the_arrays_of_different_trials(tmp_path):
+    arrays = {f"t{at}/{key}": [[at]] for key in ("x1", "y2") for at in range(4)}
+    save_h5(tmp_path / "a.h5", arrays)
+    assert stacked(load(tmp_path, key=["t*/x1", "t*/y2"]), "t*/y2").ravel().tolist() == [0, 1, 2, 3]
+    del arrays["t1/x1"], arrays["t2/y2"]
+    save_h5(tmp_path / "b.h5", arrays)
+    with pytest.raises(rl.LoaderError, match=r"b.h5: only one of t\*/x1 and t\*/y2 has the trials 1.* 2"):
+        load(tmp_path, key=["t*/x1", "t*/y2"])

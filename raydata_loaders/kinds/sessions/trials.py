@@ -59,6 +59,25 @@ def _padded(number: re.Match[str]) -> str:
     return number[0].zfill(20)
 
 
+def _check_aligned(arrays: Mapping[str, Array], keys: Sequence[str]) -> None:
+    """Keys whose `*` stand for some of the same numbers must have all alike, or other trials would be paired."""
+    numbers = {
+        key: {tuple(map(int, re.findall(r"\d+", _pattern(key).sub(_stars, name)))) for name in _matches(arrays, key)}
+        for key in keys
+        if "*" in key
+    }
+    for (key, own), (other, theirs) in itertools.combinations(numbers.items(), 2):
+        if own & theirs and own != theirs:
+            odd = first_few(["/".join(map(str, each)) for each in sorted(own ^ theirs)])
+            raise BadData(
+                f"only one of {key} and {other} has the trials {odd}", "Give each trial an array for each key"
+            )
+
+
+def _stars(match: re.Match[str]) -> str:
+    return "/".join(match.groups())
+
+
 def _default(arrays: Mapping[str, Array], axes: Axes) -> str:
     if isinstance(arrays, Hdf5Arrays) and arrays.is_nwb:  # Most of its arrays are not recordings.
         raise BadData(
@@ -82,6 +101,8 @@ def choose(arrays: Mapping[str, Array], key: str | list[str] | None, axes: Axes)
         key = _default(arrays, axes)
     names = {"data": key} if isinstance(key, str) else {name: name for name in key}
     chosen = {each: _named(arrays, name) for each, name in names.items()}
+    if len(names) > 1:
+        _check_aligned(arrays, list(names.values()))
     first = next(iter(chosen.values()))
     if first.in_lone_struct and axes[0] == "trial" and len(first.shape) == len(axes) - 1:  # The struct is one trial.
         chosen = {each: _alone(array) if array.in_lone_struct else array for each, array in chosen.items()}
