@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 import reprlib
 import sys
@@ -38,8 +39,19 @@ def _shown(expression: Any, inner: bool = False) -> str:
     return f"{name}({', '.join(map(_shown, getattr(expression, 'args', ())))})"
 
 
+def _key_of_arrow(expression: pc.Expression) -> str | None:
+    try:
+        pickle.dumps(expression)
+    except pa.ArrowException:  # as for `is_in` with a table's column, whose text leaves most values out
+        return None
+    return user_code.fingerprint_of(expression)
+
+
 class Predicate:
-    """Says of each row of a table whether to keep it. One for which it is null is dropped, as Arrow does."""
+    """Says of each row of a table whether to keep it. One for which it is null is dropped, as Arrow does.
+
+    Its `key` differs from that of any other expression. It is None if nothing tells this one from others.
+    """
 
     def __init__(self, expression: Any) -> None:
         self._expression = expression
@@ -53,8 +65,12 @@ class Predicate:
         self._text = text if len(text) <= _SHOWN_LETTERS else f"{text[:_SHOWN_LETTERS]}..."
         if re.search(r"\brandom\(", text) if self._of_arrow else not internals.is_repeatable(expression):
             raise LoaderError(f"{self} draws or counts rows, so each rank might keep others. For a share, use split.")
+        if self._of_arrow and re.search(r"(?<!\.)FieldPath\(", text):
+            raise LoaderError(f"{self} names a column by its place, and the columns have no order. Give its name.")
         # The fingerprint covers a function's code. It ends at some depth, which a tree of Ray's may exceed.
-        self.key = user_code.fingerprint_of(expression if self._of_arrow else [expression, repr(expression)])
+        self.key = (
+            _key_of_arrow(expression) if self._of_arrow else user_code.fingerprint_of([expression, repr(expression)])
+        )
 
     def __str__(self) -> str:
         return f"filter({self._text})"

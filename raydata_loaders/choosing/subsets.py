@@ -81,8 +81,11 @@ def filtered(
         nulls = [column.is_null().to_numpy() for column in table.columns if column.null_count]
         return predicate.holds(table), int(np.count_nonzero(np.any(nulls, axis=0)))
 
-    note = {"how": str(predicate), "key": predicate.key, "by ids": "id" in (sources.values() if sources else names)}
-    key = [predicate.key, sources, digest({name: column.key for name, column in columns.items()})]
+    by_ids = "id" in (sources.values() if sources else names)
+    note = {"how": str(predicate), "key": predicate.key or str(predicate), "by ids": by_ids}
+    # With no key, only its results tell it from the filters in the cache.
+    own = predicate.key or [hashlib.sha256(np.packbits(test(ids)[0]).data).hexdigest() for ids in samples.chunks()]
+    key = [own, sources, digest({name: column.key for name, column in columns.items()})]
     return _narrowed(samples, test, key, note, f"See what metadata({names}) holds")
 
 

@@ -6,6 +6,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 from ray.data.expressions import col
@@ -168,3 +169,13 @@ def test_a_running_iteration_goes_on_after_the_skipped_steps(repeat, tmp_path):
             loader.batch(0)  # A look has no say in how steps are counted.
             loader.skip(1).skip({2: 1, 3: 3, 7: 0}[len(found)])
     assert_same(found, [expected[at] for at in (0, 1, 4, 9, 10, 11, 12, 14, 15, 16, 17, 18)])
+
+
+def test_filters_by_the_values_of_another_tables_column_do_not_share_their_result():
+    loader = rl.table_loader({"x": list(range(100))}, 4, engine="inline")
+    for middle in (50, 51):
+        wanted = [*range(30), middle, *range(70, 100)]
+        kept = loader.filter(pc.is_in(pc.field("x"), pa.table({"x": wanted})["x"]))
+        assert kept.metadata()["x"].to_pylist() == wanted
+    with pytest.raises(rl.LoaderError, match="names a column by its place"):
+        loader.filter(pc.field(0) < 5)
