@@ -46,6 +46,7 @@ def keywords_in(stream: Mapping[str, Any], kind: Kind) -> dict[str, Any]:
     defaults = Options().fingerprint() | {name: each.default for name, each in parameters.items()}
     found = {name: stream[name] for name in defaults if isinstance(stream.get(name), int)}
     found |= {name: stream[name] for name in ("packing", "crop") if name in stream}
+    found |= {name: None for name in kind.defaults if stream.get(name, 0) is None}
     return {name: value for name, value in found.items() if value != defaults.get(name) or name in kind.defaults}
 
 

@@ -1,3 +1,5 @@
+import json
+
 import h5py
 import numpy as np
 import pytest
@@ -56,3 +58,10 @@ def test_lfads_files_get_their_key_and_unlike_recordings_are_not_skipped(cli, tm
     np.save(tmp_path / "b.npy", np.ones((4, 3, 2)))
     with pytest.raises(SystemExit, match=r"other keywords than the rest:\n.*a\.h5: it has train_encod_data"):
         cli("inspect", tmp_path)
+
+
+def test_inspect_takes_from_a_state_that_a_batch_is_a_whole_session(cli, tmp_path):
+    np.save(tmp_path / "a.npy", np.ones((70, 2, 3)))
+    (tmp_path / "state").write_text(json.dumps(rl.session_loader(tmp_path / "a.npy", engine="inline").state_dict()))
+    found = json.loads(cli("inspect", tmp_path / "a.npy", "--state", tmp_path / "state", "--json"))
+    assert sorted(sample["trial"] for sample in found["batch"]) == list(range(70))
