@@ -31,6 +31,8 @@ def _lists(lengths: np.ndarray | list[int], items: pa.Array, nulls: np.ndarray |
 
 def _dense(values: np.ndarray) -> pa.Array:
     """Each axis after the first is a level of lists."""
+    if values.ndim == 1 and values.dtype.kind in "SU":  # Arrow would end each at its first NUL.
+        return pa.array(values.astype(object), pa.binary() if values.dtype.kind == "S" else pa.string())
     if values.ndim == 1:
         return _objects(values) if values.dtype == object else pa.array(values)
     rows, width, *inner = values.shape

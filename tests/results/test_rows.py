@@ -267,3 +267,10 @@ def test_the_nulls_of_a_step_in_pandas_change_no_other_value(ray_cluster, tmp_pa
     rows = rl.read_table(inputs.write(tmp_path / "a.csv", "x\n1\n2\n3\n4\n"))
     rl.prepare(rows.map_batches(step, batch_format="pandas", batch_size=2), tmp_path / "out", format="parquet")
     assert pq.read_table(tmp_path / "out", columns=list(made)).to_pydict() == made
+
+
+def test_an_array_of_bytes_or_texts_keeps_what_follows_a_nul(tmp_path):
+    made = {"digest": b"a\0b", "word": "c\0d"}
+    loader = folders.loader(folders.corpus(tmp_path / "raw", a=1))
+    loader = loader.map_batches(lambda batch: {name: np.array([value]) for name, value in made.items()})
+    assert parquet(loader, tmp_path / "out")[0].items() >= made.items()
