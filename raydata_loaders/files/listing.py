@@ -130,6 +130,7 @@ def list_files(roots: Sequence[Location], extensions: Sequence[str] | None, excl
     for root in roots:
         folders.add(_expand(root, endings, found).path)
     base = roots[0].with_path(posixpath.commonpath(list(folders)))
+    _refuse_incomplete(base, found.paths)
     skip = len(posixpath.join(base.path, ""))
     paths, reals = found.paths, found.reals
     kept = [at for at, path in enumerate(paths) if path not in exclude]
@@ -181,9 +182,9 @@ def _expand(root: Location, endings: tuple[str, ...] | None, found: _Found) -> L
             found.add(path, real, stat)
         else:
             others[posixpath.splitext(path)[1] or "no extension"] += 1
-    _refuse_incomplete(folder, found.paths[before:])
     if len(found.paths) > before:
         return folder
+    _refuse_incomplete(folder, [])
     if not others:
         raise LoaderError(f"{root}: {'nothing matches' if pattern else 'the folder has no files'}. Check the path.")
     raise LoaderError(

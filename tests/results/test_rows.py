@@ -274,3 +274,12 @@ def test_an_array_of_bytes_or_texts_keeps_what_follows_a_nul(tmp_path):
     loader = folders.loader(folders.corpus(tmp_path / "raw", a=1))
     loader = loader.map_batches(lambda batch: {name: np.array([value]) for name, value in made.items()})
     assert parquet(loader, tmp_path / "out")[0].items() >= made.items()
+
+
+def test_the_parts_of_unfinished_results_are_refused_in_a_list_too(tmp_path):
+    out = tmp_path / "out"
+    with pytest.raises(ZeroDivisionError):
+        parquet(folders.loader(folders.corpus(tmp_path / "raw", a=80)).map_batches(raises), out)
+    for paths in (out, out / "*.parquet", sorted(out.glob("*.parquet"))):
+        with pytest.raises(rl.LoaderError, match="not complete"):
+            rl.table_loader(paths, 4, engine="inline")
