@@ -388,3 +388,12 @@ def test_a_speakers_number_that_is_written_two_ways_is_refused_until_the_column_
     with pytest.raises(rl.LoaderError, match=r"'19' and '19\.0' as separate speakers.*speaker="):
         load(paths)
     assert load(paths, speaker="spk").speakers == ["19", "19.0"]
+
+
+def test_nan_is_neither_a_transcript_nor_a_speaker(long, tmp_path):
+    nan = float("nan")
+    rows = [{"wav": str(long), "text": text, "speaker": nan} for text in ("hi", nan)]
+    path = inputs.write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows)))
+    with pytest.raises(rl.LoaderError, match="line 2: it has no transcript"):
+        load(path)
+    assert load(path, text=False).speakers == [tmp_path.name]

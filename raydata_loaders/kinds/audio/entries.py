@@ -6,6 +6,7 @@ A sample of this scan is an entry: a row as it is listed. `utterances.py` makes 
 from __future__ import annotations
 
 import functools
+import math
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -87,6 +88,8 @@ def _text(what: str, value: Any) -> str | None:
     """A number in a JSON file may stand for a name or a word."""
     if value is None or (isinstance(value, str) and value.isascii()):
         return value
+    if isinstance(value, float) and math.isnan(value):  # pandas's empty cell
+        return None
     if isinstance(value, int | float):
         return str(value)
     if not isinstance(value, str) or value.encode(errors="ignore").decode() != value:

@@ -27,7 +27,7 @@ from raydata_loaders.transforms.features import Features
 from raydata_loaders.transforms.waves import resampled_length
 
 INDEX_COLUMNS = ("frames", *Clip._fields)
-VERSION = 8  # Raise it when the scans of audio alone would give another result for the same files.
+VERSION = 9  # Raise it when the scans of audio alone would give another result for the same files.
 
 _HEADER_BYTES = 1 << 15
 _DECODED = (*decoder.LOSSY, *decoder.UNDECODABLE)
