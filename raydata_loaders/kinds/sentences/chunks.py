@@ -46,10 +46,6 @@ class Corpus:
     def tokenizing_of(self, name: str) -> Tokenizing:
         return self.target if self.target and name == self.text[1] else self.tokenizing
 
-    def tokenizer_keys(self) -> list[Any]:
-        """The `exact` of each Hugging Face tokenizer."""
-        return [each.subwords.exact for each in (self.tokenizing, self.target) if each and each.subwords]
-
     def prefix_of(self, name: str) -> str:
         return self.prefix if name == self.text[0] else ""
 

@@ -90,10 +90,8 @@ class SentenceReader(Reader):
     of_records = True
     derived = ("vocabulary and labels", "tokens")
 
-    def __init__(self, catalog: Catalog, shaping: SentenceOptions, tokenizer_keys: Sequence[Any]) -> None:
-        """`prepare` reuses what it wrote only under the same `tokenizer_keys`."""
+    def __init__(self, catalog: Catalog, shaping: SentenceOptions) -> None:
         super().__init__(catalog)
-        self._tokenizer_keys = tokenizer_keys
         self._shaping, self.batching = shaping, shaping.batching()
         self._meta = CorpusMeta(**catalog.about.meta)
         self._text = self._meta.text
@@ -196,7 +194,7 @@ class SentenceReader(Reader):
         return {counted_in(name): int(self.catalog.index_column(ROW_NUMBER, ids)[0])}
 
     def settings(self) -> Any:
-        return [self._own_options(_CLOSED), self._closing, self.id_tables(), *self._tokenizer_keys]
+        return [self._own_options(_CLOSED), self._closing, self.id_tables()]
 
     def record_numbers(self, ids: np.ndarray) -> np.ndarray:
         return self.catalog.index_column(ROW_NUMBER, ids)
@@ -259,8 +257,7 @@ class SentenceReader(Reader):
         return out
 
     def storage(self) -> Storage:
-        key = [self._meta.encoding, *self._tokenizer_keys] if self._tokenizer_keys else self._meta.encoding
-        return Storage(self.catalog.index.arrays["sizes"], self.catalog.index.tables, key)
+        return Storage(self.catalog.index.arrays["sizes"], self.catalog.index.tables, self._meta.encoding)
 
     def samples(self, ids: np.ndarray, gather: Gatherer) -> tuple[Samples, BadRows]:
         keys = [KEY] if KEY in self.catalog.about.index_columns else []

@@ -154,9 +154,9 @@ def _scan_aligned(paths: Mapping[str, Any], corpus: Corpus, options: Options) ->
 def _reader(paths: Any, keywords: Mapping[str, Any], shaping: SentenceOptions, options: Options) -> SentenceReader:
     corpus = _corpus(paths, keywords)
     if _are_aligned(paths):
-        return SentenceReader(_scan_aligned(paths, corpus, options), shaping, corpus.tokenizer_keys())
+        return SentenceReader(_scan_aligned(paths, corpus, options), shaping)
     files = spill_corpus(paths, corpus.text + corpus.columns, options) if is_in_memory(paths) else paths
-    reader = SentenceReader(scan(SentenceScanner(corpus), files, options), shaping, corpus.tokenizer_keys())
+    reader = SentenceReader(scan(SentenceScanner(corpus), files, options), shaping)
     if isinstance(paths, Mapping):
         reader.beside = Beside(paths, corpus.text[0])
     return reader

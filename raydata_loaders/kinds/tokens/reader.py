@@ -51,10 +51,8 @@ def copy_tokens(
 class TokenReader(Reader):
     of_records = True
 
-    def __init__(self, catalog: Catalog, tokenizer_keys: Sequence[Any]) -> None:
-        """`prepare` reuses what it wrote only under the same `tokenizer_keys`."""
+    def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
-        self._tokenizer_keys = tokenizer_keys
         self.meta = TokenMeta(**catalog.about.meta)
         self._columns = (TOKENS, LABELLED) if self.meta.masked else (TOKENS,)
         self.documents: Arrays | None = None  # their `ids`, unless every sample is one
@@ -110,9 +108,6 @@ class TokenReader(Reader):
 
     def id_tables(self) -> dict[str, Sequence[str]]:
         return {"tokens": [self.meta.table, f"ending with {self.meta.eos}"]} if self.meta.table else {}
-
-    def settings(self) -> Any:
-        return [*super().settings(), *self._tokenizer_keys]
 
     def lengths(self, ids: np.ndarray | None, key: str | None = None) -> np.ndarray:
         """Of the documents `ids`, as int64."""
@@ -188,12 +183,7 @@ class TokenReader(Reader):
 
     def storage(self) -> Storage:
         tokens = self.catalog.sum_by_file(_LENGTH)
-        key = [
-            self.catalog.about.contents if self.meta.indexed else None,
-            self.meta.masked,
-            VERSION,
-            *self._tokenizer_keys,
-        ]
+        key = [self.catalog.about.contents if self.meta.indexed else None, self.meta.masked, VERSION]
         return Storage(tokens * (self.dtype.itemsize + self.meta.masked), key=key)
 
     def samples(self, ids: np.ndarray, gather: Gatherer) -> tuple[Samples, BadRows]:

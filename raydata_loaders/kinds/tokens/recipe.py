@@ -146,7 +146,7 @@ def _catalog(paths: Any, given: Keywords, options: Options) -> Catalog:
 
 
 def _documents(paths: Any, given: Keywords, options: Options, subset: Any = None) -> Selection:
-    reader = TokenReader(_catalog(paths, given, options), given.tokenizer_keys())
+    reader = TokenReader(_catalog(paths, given, options))
     if isinstance(paths, Mapping):
         reader.beside = Beside(paths, given.messages or given.text)
     return subset_of(Selection(reader, reader.documents), subset, Packed)

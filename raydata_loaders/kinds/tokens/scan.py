@@ -50,10 +50,6 @@ class Keywords:
     def masked(self) -> bool:
         return bool(self.prompt) or self.messages is not None
 
-    def tokenizer_keys(self) -> list[Any]:
-        """All that a Hugging Face tokenizer decides, if there is one."""
-        return [self.tokenizer.exact, self.tokenizer.pad, self.chats and self.chats.exact] if self.tokenizer else []
-
 
 class TokenMeta(NamedTuple):
     """Ids are below `size`, and `table` stands for their meaning, if that is known."""
@@ -130,7 +126,9 @@ class TokenScanner(Scanner):
         }
 
     def identity(self) -> Any:
-        return [self.options(), self.keywords.tokenizer_keys(), LONGEST, VERSION]
+        pad = self.keywords.tokenizer and self.keywords.tokenizer.pad
+        exact = [each and each.exact for each in (self.keywords.tokenizer, self.keywords.chats)]
+        return [self.options(), exact, pad, LONGEST, VERSION]
 
     @abc.abstractmethod
     def meta(self, draft: Draft, seen: Sequence[tuple[int, Seen]], continued: int) -> TokenMeta:
