@@ -27,7 +27,7 @@ from raydata_loaders.index.tasks import bundle, scan_pieces
 from raydata_loaders.notices import Notice, refuse_doubts
 from raydata_loaders.options import Options
 
-_SCAN_VERSION = 14  # Raise it when a scan would give another result for the same files.
+_SCAN_VERSION = 15  # Raise it when a scan would give another result for the same files.
 _LINKED_TRIES = 8
 _ERRORS_LOOKED_AT = 100
 

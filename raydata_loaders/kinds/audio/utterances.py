@@ -223,11 +223,12 @@ def open_utterances(
     checker = EntryChecker(entries, clips, sidecars, features, tokenizing, corpus.fields.labels, corpus.labels)
     listing = Listing(entries.places.base, index.names(), np.array(index.arrays["stats"]))
     how = ["utterances", VERSION, corpus.options(), corpus.tokenizing.identity(), corpus.labels]
+    about = About(entries.about.recipe, corpus.options(), digest([how, entries.about.how]))
     how += [entries.arrays.file.name, clips and clips.arrays.file.name]
     how += [hash_files(sidecars.listing.names, sidecars.listing.stats), sidecars.encoding] if sidecars else []
     with runner(options) as run:
         fill = functools.partial(_fill, corpus=corpus, checker=checker, options=options, run=run)
-        arrays = cached_index(how, listing, cache, About(entries.about.recipe, corpus.options()), fill)
+        arrays = cached_index(how, listing, cache, about, fill)
     catalog = Catalog(arrays, entries.places, options.limits, bulk=clips or entries)
     enforce_budget(catalog.index.skipped, options.on_error, options.max_errors)
     return catalog

@@ -314,7 +314,15 @@ class TableReader(Reader):
             sizes += self.catalog.sum_by_file(f"{field.key}/length") * index.form(field.key).item_bytes
         if self._record is None:
             return Storage(sizes, index.tables)
-        return Storage(sizes, {**index.tables, "columns": self._choice.named, **self.tables()}, self._schema.layout)
+        key = [self._schema.layout, self._units()]
+        return Storage(sizes, {**index.tables, "columns": self._choice.named, **self.tables()}, key)
+
+    def _units(self) -> dict[str, str]:
+        """Another file can change them."""
+        return {field.name: field.unit for field in self._schema.fields if field.unit}
+
+    def settings(self) -> Any:
+        return [super().settings(), self._units()]
 
 
 class TableRows(TableReader):
@@ -326,6 +334,9 @@ class TableRows(TableReader):
 
     def row_bytes(self) -> int:
         return self._mean_bytes(self._schema.fields if self._strings else self._fields)
+
+    def settings(self) -> Any:
+        return [super().settings(), self._strings]
 
     def _carries(self, field: Field) -> bool:
         return self._strings and field.kind != ARRAY
