@@ -452,3 +452,9 @@ def test_a_column_that_is_spelt_in_two_ways_loses_no_value(files, tmp_path):
     with pytest.raises(rl.LoaderError, match="the column 'Price' and others 'price'.* columns="):
         load(tmp_path)
     assert whole(tmp_path, columns="price")["price"].tolist() == [1.5] * 40 + [2.5]
+
+
+def test_bfloat16_rows_of_unequal_length_keep_their_values():
+    rows = [torch.full((length,), 1.5, dtype=torch.bfloat16) for length in (1, 2)]
+    found = whole({"x": rows}, pad_values={"x": -1})["x"]
+    assert (found.dtype, found.tolist()) == (torch.bfloat16, [[1.5, -1], [1.5, 1.5]])

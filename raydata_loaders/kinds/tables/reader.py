@@ -140,7 +140,7 @@ class TableReader(Reader):
             elif field.kind == ARRAY and not field.varies:
                 values = np.zeros((len(ids) * field.longest, *field.item), carrier(field.dtype))
                 fetched.copy(field.key, values, np.arange(len(ids)) * field.longest)
-                columns[field.key] = Column.of(values.reshape(len(ids), field.longest, *field.item))
+                columns[field.key] = Column.of(values.reshape(len(ids), field.longest, *field.item), field.dtype)
             if field.kind == NUMBER and field.name in self._labels:
                 columns[field.key] = self._classes(field, pa.array(columns[field.key].wide()), faults)
         bad = {row: self._skipped(int(ids[row]), fault) for row, fault in faults.items()}
@@ -152,7 +152,7 @@ class TableReader(Reader):
         for field in self._fields:
             if field.varies:
                 lengths, item = self._lengths(field, request.ids), np.zeros(field.item, carrier(field.dtype))
-                fetched.copy(field.key, *out.add_ragged(field.key, lengths, request, item))
+                fetched.copy(field.key, *out.add_ragged(field.key, lengths, request, item, field.dtype))
             else:
                 out.columns[field.key] = columns[field.key]
         return out
