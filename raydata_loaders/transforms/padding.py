@@ -90,10 +90,17 @@ def array_of(value: Any) -> np.ndarray:
         return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
     if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
         value = list(map(array_of, value))
+    if np.ma.is_masked(value):
+        raise LoaderError("A masked array would lose its mask. Fill it, as with array.filled(np.nan).")
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except ValueError:
         return ragged(list(map(array_of, value)))
+    if array.dtype == np.float64 and isinstance(value, list) and value and all(type(item) is int for item in value):
+        if min(value) < 0:
+            raise LoaderError(f"No dtype holds both {min(value)} and {max(value)}. Convert them to int64.")
+        return np.array(value, np.uint64)  # NumPy has rounded them, as only some fit in int64.
+    return array
 
 
 def _numbers(value: Any, fill: float) -> np.ndarray:

@@ -458,3 +458,12 @@ def test_bfloat16_rows_of_unequal_length_keep_their_values():
     rows = [torch.full((length,), 1.5, dtype=torch.bfloat16) for length in (1, 2)]
     found = whole({"x": rows}, pad_values={"x": -1})["x"]
     assert (found.dtype, found.tolist()) == (torch.bfloat16, [[1.5, -1], [1.5, 1.5]])
+
+
+def test_a_step_keeps_64_bit_hashes_exact_and_loses_no_mask():
+    loader = load({"x": [1, 2]}, 2)
+    assert loader.map_batches(lambda batch: {"h": [2**63 + 1, 1]}).batch(0)["h"].tolist() == [2**63 + 1, 1]
+    with pytest.raises(rl.LoaderError, match="No dtype holds both -1 and"):
+        loader.map_batches(lambda batch: {"h": [2**63 + 1, -1]}).batch(0)
+    with pytest.raises(rl.LoaderError, match="would lose its mask"):
+        loader.map_batches(lambda batch: {"h": np.ma.array([1, 2], mask=[0, 1])}).batch(0)
