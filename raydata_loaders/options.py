@@ -37,11 +37,11 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 
 
 def strings(name: str, value: Any) -> tuple[str, ...]:
-    """One string or several, as a tuple."""
+    """One string or several, as a tuple. A set is sorted, as each process would give it another order."""
     values = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(item, str) for item in values):
         raise TypeError(f"{name} must be a string or a sequence of strings, not {value!r}")
-    return values
+    return tuple(sorted(values)) if isinstance(value, set | frozenset) else values
 
 
 def refuse_unknown(what: str, given: Iterable[str], known: Iterable[str]) -> None:

@@ -397,3 +397,9 @@ def test_nan_is_neither_a_transcript_nor_a_speaker(long, tmp_path):
     with pytest.raises(rl.LoaderError, match="line 2: it has no transcript"):
         load(path)
     assert load(path, text=False).speakers == [tmp_path.name]
+
+
+def test_a_set_of_speakers_is_numbered_alike_in_every_process(long, tmp_path):
+    names = list("abcdefghij")
+    path = inputs.write(tmp_path / "a.jsonl", json.dumps({"wav": str(long), "speaker": "c"}))
+    assert load(path, speakers=set(names)).speakers == names
