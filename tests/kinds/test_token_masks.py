@@ -136,3 +136,12 @@ def test_a_dicts_masks_that_do_not_apply_are_no_part_of_its_state():
         return rl.token_loader({"ids": [[5, 6, 7, 2]], **masks}, 4, 1, text="ids", train_on="all", engine="inline")
 
     assert loader(labels=[[-100, -100, 7, 2]]).state_dict() == loader().state_dict()
+
+
+@pytest.mark.parametrize("form", ["jsonl", "dict"])
+def test_a_loss_mask_may_be_shifted_and_so_is_refused(form, tmp_path):
+    columns = {"input_ids": IDS, "loss_mask": MASKS["assistant_masks"]}
+    source = docs.jsonl(tmp_path / "a.jsonl", as_rows(columns)) if form == "jsonl" else columns
+    with pytest.raises(rl.LoaderError, match='loss_mask may mark.*label_mask.*train_on="all"'):
+        load(source, on_error="skip")
+    assert read(source, train_on="all") == read({"input_ids": IDS})

@@ -12,10 +12,12 @@ import pyarrow.compute as pc
 from raydata_loaders.arrays import NO_LABEL, Ragged, sum_by_row
 from raydata_loaders.columns.in_memory import as_numpy
 from raydata_loaders.errors import BadData
+from raydata_loaders.formats.rows import Notify
 from raydata_loaders.kinds.tokens.ends import item_of_each
 
 ATTENTION = "attention_mask"
-_MASKS = ("labels", "label_mask", "assistant_masks", "completion_mask", ATTENTION)
+_DOUBTFUL = "loss_mask"  # Some tools mark a token, and others the place that predicts it.
+_MASKS = ("labels", "label_mask", "assistant_masks", "completion_mask", _DOUBTFUL, ATTENTION)
 
 _IGNORE = 'Mend it. To learn every token, pass train_on="all"'
 
@@ -61,6 +63,15 @@ def _kept(name: str, mask: pa.Array, ids: Ragged, bad: dict[int, BadData]) -> np
     kept = np.ones(len(ids.values), bool)
     kept[places] = values != off
     return kept
+
+
+def notice_doubtful(masks: Mapping[str, pa.Array], numbers: np.ndarray, notice: Notify) -> None:
+    """`numbers` are those of the rows."""
+    mask = masks.get(_DOUBTFUL)
+    if mask is not None and _is_mask(mask.type) and pc.all(mask.flatten().cast(pa.bool_())).as_py() is False:
+        problem = f"{_DOUBTFUL} may mark the tokens to learn, or the places before them"
+        fix = 'Rename it to label_mask if it marks the tokens. To learn every token, pass train_on="all"'
+        notice(_DOUBTFUL, problem, fix, int(numbers[0]), 1)
 
 
 def apply_masks(ids: Ragged, masks: Mapping[str, pa.Array], bad: dict[int, BadData]) -> tuple[Ragged, np.ndarray]:

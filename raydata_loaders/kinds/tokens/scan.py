@@ -27,7 +27,7 @@ PADDING = 2  # in that column: the sample pads a row of an array, and is in no d
 
 LONGEST = 1 << 22  # The index counts in int32, and a shard of a store holds whole samples.
 
-VERSION = 3  # Raise it when these scans alone would give another result for the same files.
+VERSION = 4  # Raise it when these scans alone would give another result for the same files.
 
 
 @dataclass(frozen=True)

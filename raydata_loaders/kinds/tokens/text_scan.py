@@ -26,7 +26,7 @@ from raydata_loaders.kinds.tokens import inputs
 from raydata_loaders.kinds.tokens.chat_scan import scan_chats
 from raydata_loaders.kinds.tokens.documents import Documents
 from raydata_loaders.kinds.tokens.ends import Ends, item_of_each, repeated
-from raydata_loaders.kinds.tokens.masks import ATTENTION, apply_masks, count_hidden, mask_names
+from raydata_loaders.kinds.tokens.masks import ATTENTION, apply_masks, count_hidden, mask_names, notice_doubtful
 from raydata_loaders.kinds.tokens.scan import LABELLED, Keywords, Seen, TokenMeta, TokenScanner, bad_rows
 from raydata_loaders.transforms.tokenizer import name_the_end
 
@@ -170,6 +170,7 @@ class TextScanner(TokenScanner):
         filled = [column.type for column in columns.values() if column.null_count < count]
         texts, ids = any(map(_is_text, filled)), any(map(_is_ids, filled))
         documents.texts, documents.ids = documents.texts or texts, documents.ids or ids
+        notice_doubtful(masks, batch.numbers, out.notice)
         body, learned = apply_masks(body, masks, bad)
         prompted = np.any([np.zeros(count), *(prompt.lengths for prompt in prompts)], axis=0)
         if (again := prompted & (body.lengths > 1) & np.isin(item_of_each(body, 0), self._of_texts.before[:1])).any():
