@@ -44,6 +44,10 @@ def test_a_store_of_version_3_resumes_by_pages_too(case, monkeypatch):
     test_a_stored_state_resumes_a_stored_store_at_the_same_batch(V3, case)
 
 
+def test_a_vocabulary_that_says_it_has_characters_opens():
+    assert rl.Vocab.load(V1.parent / "v3" / "characters.json").encode("ba") == [3, 2]
+
+
 def test_a_version_1_vocabulary_opens():
     vocab = rl.Vocab.load(V1 / "vocab.json")
     assert vocab.tokens == ("<pad>", "<unk>", "<s>", "</s>", "the", "café") and vocab.encode("The café!") == [
