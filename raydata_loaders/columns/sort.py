@@ -24,9 +24,9 @@ from raydata_loaders.arrays import bounds
 from raydata_loaders.columns import keys
 from raydata_loaders.columns.cells import Chunk, arrow_type, bytes_of, conformed, one_array
 from raydata_loaders.columns.schema import BYTES, NUMBER, ORDER, Field, Schema
-from raydata_loaders.errors import StorageError
 from raydata_loaders.files.location import Location
 from raydata_loaders.files.requests import each
+from raydata_loaders.index.store.scatter import checked_scratch
 from raydata_loaders.transforms.draws import hashes
 
 MOST_FILES = 128  # for one task to merge
@@ -151,21 +151,17 @@ def _below(values: pa.Array | pa.ChunkedArray, bound: Any, unbounded: int) -> in
     return unbounded if bound is None else pc.sum(pc.less(values, pa.scalar(bound, values.type))).as_py() or 0
 
 
-def _checked(data: Any, checksum: int, location: Location) -> Any:
-    if crc32(data) != checksum:
-        raise StorageError(f"{location}: this temporary file is damaged. Run prepare again.")
-    return data
-
-
 def _read(file: SortedFile, stretch: KeyRange, folder: Location) -> Chunk:
     location = folder / file.name
-    directory = pa.ipc.open_stream(_checked(location.read(file.directory), file.checksum, location)).read_all()
+    directory = pa.ipc.open_stream(checked_scratch(location.read(file.directory), file.checksum, location)).read_all()
     firsts, offsets = directory["first"], [*directory["offset"].to_pylist(), file.directory]
     wanted = range(max(0, _below(firsts, stretch.low, 0) - 1), _below(firsts, stretch.high, len(firsts)))
     start = offsets[wanted.start]
     data = pa.py_buffer(location.get(start, offsets[wanted.stop] - start))
     checksums = directory["checksum"].to_pylist()
-    messages = (_checked(data[offsets[at] - start : offsets[at + 1] - start], checksums[at], location) for at in wanted)
+    messages = (
+        checked_scratch(data[offsets[at] - start : offsets[at + 1] - start], checksums[at], location) for at in wanted
+    )
     schema = pa.schema({field.name: arrow_type(field) for field in file.schema.fields})
     table = pa.Table.from_batches((pa.ipc.read_record_batch(message, schema) for message in messages), schema)
     order = table[ORDER]

@@ -11,7 +11,7 @@ import itertools
 import math
 import uuid
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -53,12 +53,17 @@ def spill(scratch: Location, samples: Samples, slots: np.ndarray, edges: np.ndar
     return slices
 
 
+def checked_scratch(data: Any, checksum: int, location: Location) -> Any:
+    """`data`, which was read back from the temporary file at `location`."""
+    if crc32(data) != checksum:
+        raise StorageError(f"{location}: this temporary file is damaged. Run prepare again.")
+    return data
+
+
 def _read(scratch: Location, where: np.void) -> Samples:
     location = scratch / f"{where['file'].decode()}.bin"
     data = location.get(int(where["offset"]), int(where["size"]))
-    if crc32(data) != where["checksum"]:
-        raise StorageError(f"{location}: this temporary file is damaged. Run prepare again.")
-    return checked_shards.decode(pa.py_buffer(data))
+    return checked_shards.decode(pa.py_buffer(checked_scratch(data, where["checksum"], location)))
 
 
 def _merged(scratch: Location, slices: np.ndarray) -> tuple[Samples, np.ndarray]:
