@@ -16,16 +16,10 @@ from raydata_loaders.formats import json_arrow
 from raydata_loaders.formats.arrow_files import select
 from raydata_loaders.formats.dialect import ending_of
 from raydata_loaders.formats.json_stream import check_depth, json_values
-from raydata_loaders.formats.names import NoColumn, Path, dotted, fields_of, find_path, no_column
+from raydata_loaders.formats.names import NoColumn, Path, dotted, fields_of, find_path, follow, no_column
 from raydata_loaders.formats.rows import HEAD_ROWS, Format, RecordBlock, RecordColumns, Row, Wanted, in_blocks
 
 _CALL_IT_JSON = "If the file is one JSON list, call it .json"
-
-
-def _follow(record: Any, path: Path) -> Any:
-    for key in path:
-        record = record[key]
-    return record
 
 
 class _Picker:
@@ -47,12 +41,12 @@ class _Picker:
 
     def _value(self, record: dict[str, Any], name: str, path: Path) -> Any:
         try:
-            return _follow(record, path)
+            return follow(record, path)
         except (KeyError, TypeError):
             other = find_path(name, record) if name in self.searched else None
         if other is None and name in self.wanted.required:
             raise no_column(name, dotted(record))
-        return None if other is None else _follow(record, other)
+        return None if other is None else follow(record, other)
 
     def __call__(self, record: Any) -> Sequence[Any] | BadData:
         required, optional = self.wanted

@@ -82,6 +82,12 @@ def find_path(name: str, node: Any) -> Path | None:
     return None
 
 
+def follow(record: Any, path: Path) -> Any:
+    for key in path:
+        record = record[key]
+    return record
+
+
 def dotted(node: Any) -> list[str]:
     """The names inside a node, with those one level down as "outer.inner", for a message."""
     names = []

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +18,7 @@ from raydata_loaders.errors import BadData, LoaderError, first_few
 from raydata_loaders.files.listing import File
 from raydata_loaders.formats import tars
 from raydata_loaders.formats.dialect import EXTENSIONS, Dialect, ending_of
-from raydata_loaders.formats.names import NoColumn, find_column, find_path
+from raydata_loaders.formats.names import NoColumn, find_column, find_path, follow
 from raydata_loaders.formats.records import Records
 from raydata_loaders.formats.rows import Row, good_rows
 from raydata_loaders.index.scanner import Draft, Found, PartWriter, Piece, Runner
@@ -119,7 +117,7 @@ class TarScanner(_InPlaceScanner):
             except BadData as bad:
                 yield number, bad
                 continue
-            values = [path and functools.reduce(operator.getitem, path, record) for path in paths]
+            values = [path and follow(record, path) for path in paths]
             yield number, [sample.main.name, *values]
 
     def scan(self, piece: Piece, out: PartWriter) -> Found:
