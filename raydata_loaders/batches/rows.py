@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from raydata_loaders.arrays import Column, Ragged
 from raydata_loaders.batches.blocks import Block
@@ -17,6 +16,7 @@ from raydata_loaders.batches.indexed import Indexed
 from raydata_loaders.batches.selection import Selection
 from raydata_loaders.errors import LoaderError
 from raydata_loaders.index.gather import Gatherer
+from raydata_loaders.index.metadata import texts
 from raydata_loaders.index.protocols import GivingRows, Rows, Storing
 from raydata_loaders.index.reader import BadRows, Reader, Request
 from raydata_loaders.options import DatasetOptions
@@ -62,8 +62,7 @@ def rows_of(reader: Reader, request: Request, options: DatasetOptions) -> tuple[
         if "path" in rows:
             raise LoaderError("The data has a column called 'path' already. Drop include_paths=.")
         files, at = np.unique(catalog.index.find(ids)[0], return_inverse=True)
-        names = [catalog.shown(file).encode(errors="backslashreplace") for file in files.tolist()]
-        rows["path"] = pa.array(names, pa.string()).take(at)
+        rows["path"] = texts([catalog.shown(file) for file in files.tolist()]).take(at)
     return rows, bad
 
 
