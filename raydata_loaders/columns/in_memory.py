@@ -113,8 +113,8 @@ def spill_table(data: Any, wanted: Sequence[str] | None, options: Options) -> Li
                 continue
             raise LoaderError(f"In the dict, {name!r} cannot be read ({error}). Give all its rows one type.") from None
         first = values[0] if isinstance(values, list | tuple) and values else values
-        bfloat16_keys = str(getattr(first, "dtype", "")) == "torch.bfloat16"
-        fields.append(pa.field(str(name), array.type, metadata=BFLOAT16 if bfloat16_keys else None))
+        is_bfloat16 = str(getattr(first, "dtype", "")) == "torch.bfloat16"
+        fields.append(pa.field(str(name), array.type, metadata=BFLOAT16 if is_bfloat16 else None))
     _check_rows(arrays)
     if not any(map(len, arrays.values())):
         raise LoaderError("The dict has no rows. Pass a column for each name.")

@@ -33,7 +33,7 @@ from raydata_loaders.kinds.audio.formats.fields import Fields, Reach, TimeSpan
 from raydata_loaders.kinds.audio.formats.manifests import SpeechManifest, is_kaldi
 from raydata_loaders.kinds.audio.renderer import Rendered, Renderer
 from raydata_loaders.kinds.audio.row_options import RowOptions
-from raydata_loaders.kinds.audio.scan import INDEX_COLUMNS, light_columns
+from raydata_loaders.kinds.audio.scan import INDEX_COLUMNS, index_columns_of
 from raydata_loaders.kinds.audio.speaker_folders import NAME_THEM
 from raydata_loaders.kinds.audio.speakers import Speakers, has_numbered_speakers
 from raydata_loaders.kinds.audio.utterances import AudioMeta
@@ -292,7 +292,7 @@ class AudioReader(Reader):
         clip = (lengths, self.features.sample_rate, 0) if kind == AUDIO else READY
         samples = {
             kind: Ragged(narrowed(values) if kind == AUDIO else values, lengths),
-            **light_columns(self.catalog.index_column("frames", ids), clip),
+            **index_columns_of(self.catalog.index_column("frames", ids), clip),
             **{name: fetched.whole(name) for name in ragged},
             **gather.whole(ids, [name for name in self.catalog.about.index_columns if name not in INDEX_COLUMNS]),
         }

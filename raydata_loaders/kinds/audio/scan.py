@@ -88,7 +88,7 @@ class FeatureOptions:
         return width
 
 
-def light_columns(frames: np.ndarray, clip: Sequence[Any]) -> dict[str, Column]:
+def index_columns_of(frames: np.ndarray, clip: Sequence[Any]) -> dict[str, Column]:
     values = zip(INDEX_COLUMNS, (frames, *clip), strict=True)
     return {name: Column.of(np.full(len(frames), value, np.int64)) for name, value in values}
 
@@ -151,7 +151,7 @@ class AudioScanner(ClipScanner):
         else:
             clip, mel = self._probe(piece.file, out), np.empty((0, features.n_mels), np.float32)
             frames = features.frames(resampled_length(clip.samples, clip.rate, features.sample_rate))
-        out.add({"mel": Ragged(mel, np.array([len(mel)])), **light_columns(np.array([frames]), clip)})
+        out.add({"mel": Ragged(mel, np.array([len(mel)])), **index_columns_of(np.array([frames]), clip)})
         return Found(1, mel.shape)
 
     def merge(self, draft: Draft, run: Runner) -> None:

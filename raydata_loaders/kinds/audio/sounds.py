@@ -80,15 +80,18 @@ class Sounds:
     cut: Callable[[int, int], Cut]
     cropped: bool
 
-    def _light(self, name: str) -> list[int]:
+    def _index_column(self, name: str) -> list[int]:
         return self.gather.catalog.index_column(name, self.ids).tolist()
 
     def _decoding(self) -> tuple[Callable[[int, Stretch], Sound | BadData], np.ndarray]:
         """What turns a row's encoded clip into its sound, and for which rows that reads all of the clip."""
         catalog, count = self.gather.catalog, len(self.ids)
-        clips, spans, masks = list(map(Clip, *map(self._light, Clip._fields))), [_WHOLE] * count, [0] * count
+        clips, spans, masks = list(map(Clip, *map(self._index_column, Clip._fields))), [_WHOLE] * count, [0] * count
         if catalog.bulk:
-            spans, masks = list(map(TimeSpan, *map(self._light, TimeSpan._fields))), self._light("channels")
+            spans, masks = (
+                list(map(TimeSpan, *map(self._index_column, TimeSpan._fields))),
+                self._index_column("channels"),
+            )
         channel = catalog.about.options.get("channel")
 
         def first_look(stretch: Stretch) -> Probe:
@@ -123,7 +126,10 @@ class Sounds:
         self, bulk: Catalog, ids: np.ndarray, also: Mapping[str, None]
     ) -> tuple[Iterator[Sound], Fetched]:
         lengths = zip(
-            bulk.index_column(f"{AUDIO}/length", ids).tolist(), self._light("rate"), self.played.tolist(), strict=True
+            bulk.index_column(f"{AUDIO}/length", ids).tolist(),
+            self._index_column("rate"),
+            self.played.tolist(),
+            strict=True,
         )
         routes = [_Route(samples, rate, self.rate, played) for samples, rate, played in lengths]
         cuts = [self.cut(at, route.length) for at, route in enumerate(routes)]
